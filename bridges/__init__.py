@@ -1,0 +1,30 @@
+"""Carries a PyTorch run over to JAX, and checks that both compute the same."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bridges.live import from_torch
+    from bridges.parity import check_parity
+    from bridges.report import ParityReport
+
+__all__ = ["ParityReport", "check_parity", "from_torch"]
+
+# torch takes seconds to import and is optional, so it loads with the first name that needs it.
+_HOMES = {"ParityReport": "report", "check_parity": "parity", "from_torch": "live"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bridges' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"bridges.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        message = f"bridges.{name} needs torch. Install jaxoptim with its extra: jaxoptim[torch]."
+        raise ModuleNotFoundError(message, name="torch") from error
+
+
+def __dir__() -> list[str]:
+    return __all__

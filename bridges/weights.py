@@ -1,0 +1,72 @@
+"""The weights of a torch model, with their names and the layers that hold them."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import nn
+
+from jaxoptim.core.errors import MigrationError
+
+Layer: TypeAlias = Literal["linear", "conv", "embedding", "norm", "other"]
+
+_LAYERS: dict[Layer, tuple[type[nn.Module], ...]] = {
+    "linear": (nn.Linear,),
+    "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+    "norm": (
+        *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+        *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
+        *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
+    ),
+}
+
+
+class Use(NamedTuple):
+    """One place where a model holds a tensor."""
+
+    name: str
+    layer: Layer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter or buffer. A tied one has several uses, and goes by the name of the first."""
+
+    tensor: torch.Tensor
+    is_buffer: bool
+    uses: list[Use]
+
+    @property
+    def name(self) -> str:
+        return self.uses[0].name
+
+
+def read_weights(model: nn.Module) -> list[Weight]:
+    """The model's parameters and persistent buffers, each once."""
+    weights: dict[int, Weight] = {}
+    for prefix, module in _modules(model, ""):
+        kinds = [kind for kind, classes in _LAYERS.items() if isinstance(module, classes)]
+        layer: Layer = kinds[0] if kinds else "other"
+        for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is None or attribute in module._non_persistent_buffers_set:
+                continue
+            if tensor.is_meta or nn.parameter.is_lazy(tensor):
+                raise MigrationError(
+                    f"{prefix + attribute!r} has no values yet. Load or initialize the model first."
+                )
+            weight = Weight(tensor, attribute in module._buffers, [])
+            weights.setdefault(id(tensor), weight).uses.append(Use(prefix + attribute, layer))
+    return list(weights.values())
+
+
+def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    """Every path to a module, without the levels that `torch.compile` and DataParallel add."""
+    yield prefix, module
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _modules(
+                child, prefix if parallel or name == "_orig_mod" else f"{prefix}{name}."
+            )

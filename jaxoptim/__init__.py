@@ -1,0 +1,74 @@
+"""torch.optim as optax transformations that compute what torch computes."""
+
+from jaxoptim import schedules
+from jaxoptim.core.errors import ConfigError, JaxoptimError, MigrationError, TreeError
+from jaxoptim.core.gradients import has_gradient
+from jaxoptim.core.rows import Rows
+from jaxoptim.core.state import slots_by_name
+from jaxoptim.core.stock import step
+from jaxoptim.optimizers import optimizer
+from jaxoptim.optimizers.adadelta import adadelta
+from jaxoptim.optimizers.adafactor import adafactor
+from jaxoptim.optimizers.adagrad import adagrad
+from jaxoptim.optimizers.adam import adam, adamw, sparse_adam
+from jaxoptim.optimizers.adamax import adamax
+from jaxoptim.optimizers.asgd import asgd, averaged_params
+from jaxoptim.optimizers.lbfgs import lbfgs
+from jaxoptim.optimizers.muon import muon
+from jaxoptim.optimizers.nadam import nadam
+from jaxoptim.optimizers.radam import radam
+from jaxoptim.optimizers.rmsprop import rmsprop
+from jaxoptim.optimizers.rprop import rprop
+from jaxoptim.optimizers.sgd import sgd
+from jaxoptim.recipe.group import Group
+from jaxoptim.recipe.recipe import Recipe
+from jaxoptim.schedules.by_name import schedule
+from jaxoptim.training.linen_glue import TrainState
+from jaxoptim.training.run import Run
+from jaxoptim.transforms.clipping import clip_grad_norm, clip_grad_value
+from jaxoptim.transforms.frozen import frozen
+from jaxoptim.transforms.plateau import Plateau, reduce_on_plateau, report_metric
+from jaxoptim.transforms.tower_table import print_towers
+from jaxoptim.transforms.towers import towers
+
+__all__ = [
+    "ConfigError",
+    "Group",
+    "JaxoptimError",
+    "MigrationError",
+    "Plateau",
+    "Recipe",
+    "Rows",
+    "Run",
+    "TrainState",
+    "TreeError",
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "asgd",
+    "averaged_params",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "frozen",
+    "has_gradient",
+    "lbfgs",
+    "muon",
+    "nadam",
+    "optimizer",
+    "print_towers",
+    "radam",
+    "reduce_on_plateau",
+    "report_metric",
+    "rmsprop",
+    "rprop",
+    "schedule",
+    "schedules",
+    "sgd",
+    "slots_by_name",
+    "sparse_adam",
+    "step",
+    "towers",
+]

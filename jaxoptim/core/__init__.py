@@ -1,0 +1,1 @@
+"""What every optimizer shares: rules and their lift, state, names and the registry."""

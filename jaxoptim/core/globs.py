@@ -1,0 +1,52 @@
+"""Globs over parameter names: `*` also crosses dots, and a leading `!` excludes."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable
+
+from jaxoptim.core.errors import TreeError, suggestion
+from jaxoptim.core.names import Tree, is_masked, lineage, named_leaves, names_where
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def escape(name: str) -> str:
+    """The glob that matches `name` and nothing else."""
+    escaped = _WILDCARD.sub(r"[\g<0>]", name)
+    return f"[]!]{escaped[1:]}" if name.startswith("!") else escaped
+
+
+def _matches(glob: str, names: Collection[str]) -> list[str]:
+    if not _WILDCARD.search(glob):  # A migrated run lists each of its parameters.
+        return [glob] if glob in names else []
+    return [name for name in names if fnmatch.fnmatchcase(name, glob)]
+
+
+def matching(globs: Collection[str], names: Collection[str]) -> set[str]:
+    """The names that a glob includes and none excludes. Exclusions alone start from all names."""
+    includes = [glob for glob in globs if not glob.startswith("!")]
+    excludes = [glob[1:] for glob in globs if glob.startswith("!")]
+    if excludes and not includes:
+        includes = ["*"]
+    included = {name for glob in includes for name in _matches(glob, names)}
+    return included - {name for glob in excludes for name in _matches(glob, names)}
+
+
+def check_globs(globs: Iterable[str], tree: Tree, role: str) -> None:
+    """Raises if a glob matches no parameter of `tree`, those of other towers included."""
+    names = dict.fromkeys([*named_leaves(tree), *sorted(names_where(tree, is_masked))])
+    if not names:  # optax.tree_map_params probes with a tree that has no leaves.
+        return
+    for glob in globs:
+        glob = glob.removeprefix("!")
+        if not _matches(glob, names):
+            raise TreeError(
+                f"The {role} pattern {glob!r} matches no parameter. "
+                f"{suggestion(glob, _useful_globs(names))}"
+            )
+
+
+def _useful_globs(names: Collection[str]) -> list[str]:
+    modules = (f"{m}.*" for name in names for m in lineage(name) if m and m != name)
+    kinds = (f"*.{name.rpartition('.')[2]}" for name in names if "." in name)
+    return [*names, *modules, *kinds]

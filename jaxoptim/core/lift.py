@@ -1,0 +1,184 @@
+"""Turns a rule for one parameter into an optax transformation for a tree of them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core import masks
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.gradients import Gradient, pair_up
+from jaxoptim.core.layout import Layout, check_layout, resolve_axes
+from jaxoptim.core.leaf_update import update_dtype, update_leaf
+from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
+from jaxoptim.core.numerics import choose, no_update, real_dtype, widened
+from jaxoptim.core.rows import Rows, read_rows, write_rows
+from jaxoptim.core.rule import Rule, Slots, once
+from jaxoptim.core.stage import Stage
+from jaxoptim.core.state import RuleState, check_state, unless_empty
+
+
+def lift(
+    rule: Rule, *, mask: masks.Mask = None, layout: Layout = "torch"
+) -> optax.GradientTransformationExtraArgs:
+    """The optax transformation that applies `rule` to each parameter.
+
+    It owns all that rules share: schedules, a step count a parameter, `active=`, `Rows`, complex
+    and low-precision leaves, and the state's layout.
+
+    Args:
+        rule: The update rule, with its hyper-parameters.
+        mask: The parameters that weight decay applies to; all of them by default.
+        layout: How weights are stored, for a rule that reads `leaf.axes`.
+    """
+    check_layout(layout)
+    return _Lifted(rule, mask, layout).as_optax()
+
+
+def check_floating(name: str, param: Any) -> None:
+    """Raises if a parameter has no gradient by its dtype."""
+    if not jnp.issubdtype(jnp.result_type(param), jnp.inexact):
+        raise TreeError(
+            f"{name!r} has dtype {jnp.result_type(param)}, so it cannot be trained. Leave it out "
+            "of the parameters, or give it jaxoptim.frozen() in jaxoptim.towers."
+        )
+
+
+def slot_like(param: Any, value: Any = 0.0) -> jax.Array:
+    """A slot full of `value`, with the parameter's shape and sharding, in at least float32."""
+    dtype = widened(jnp.result_type(param))
+    return jnp.full_like(param, value * (1 + 1j) if dtype.kind == "c" else value, dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Lifted(Stage):
+    rule: Rule
+    mask: masks.Mask
+    layout: Layout
+
+    def init(self, params: Tree) -> RuleState:
+        leaves = named_leaves(params)
+        for name, param in leaves.items():
+            check_floating(name, param)
+            self.rule.check_param(name, param)
+        masks.resolve_static(self.mask, params, "mask")  # A bad mask fails here, not at step 1.
+        axes = resolve_axes(self.layout, params)
+        count = jnp.zeros((), jnp.int32)
+
+        def full_size(start: Any) -> Tree:
+            start = start(count) if callable(start) else start
+            return jax.tree.map(lambda param: slot_like(param, start), params)
+
+        def scalars() -> Slots:
+            dtype = real_dtype(*map(jnp.result_type, leaves.values()))
+            starts = self.rule.scalar_slots().items()
+            vectors = {slot: jnp.full(len(leaves), start, dtype) for slot, start in starts}
+            return {"step": jnp.zeros(len(leaves), jnp.int32), **vectors}
+
+        def local() -> dict[str, Slots]:
+            return {n: self.rule.local_slots(slot_like(p), axes[n]) for n, p in leaves.items()}
+
+        slots = {slot: full_size(start) for slot, start in self.rule.slots().items()}
+        return RuleState(
+            count=count,
+            slots={self.rule.name: slots},
+            scalars=unless_empty(params, scalars),
+            local=unless_empty(params, local),
+            shared={},
+        )
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, RuleState]:
+        gradients, changes, state = self._advance(updates, state, params, **extra)
+
+        def dense(name: str, like: jax.Array) -> jax.Array:
+            change, dtype = changes[name], update_dtype(gradients[name])
+            if change is None:
+                return no_update(like, dtype)
+            if isinstance(change, Rows):
+                # XLA folds `table + scatter_add(zeros)` into a scatter on the table itself.
+                return Rows(change.indices, change.values.astype(dtype)).to_dense(len(like))
+            return change.astype(dtype)
+
+        return map_named(dense, updates if params is None else params), state
+
+    def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, RuleState]:
+        gradients, changes, state = self._advance(grads, state, params, **extra)
+
+        def moved(name: str, param: jax.Array) -> jax.Array:
+            change, dtype = changes[name], update_dtype(gradients[name])
+            if change is None:
+                return param
+            if isinstance(change, Rows):
+                rows = read_rows(param, change.indices) + change.values.astype(dtype)
+                return write_rows(param, change.indices, rows)
+            return (param + change.astype(dtype)).astype(jnp.result_type(param))
+
+        return map_named(moved, params), state
+
+    def _advance(
+        self,
+        grads: Tree,
+        state: RuleState,
+        params: Tree,
+        active: masks.Mask = None,
+        adjust_rate: Any = None,
+        **_: Any,
+    ) -> tuple[dict[str, Gradient], dict[str, Any], RuleState]:
+        """Each parameter's gradient and update, and the new state."""
+        gradients = pair_up(grads, params, active)
+        check_state(state, self.rule.name, self.rule.slots(), gradients)
+        count = jnp.asarray(optax.safe_increment(state.count))
+        if not gradients:
+            return {}, {}, state._replace(count=count)
+        tree = grads if params is None else params
+        decays = masks.resolve_static(self.mask, tree, "mask")
+        axes = resolve_axes(self.layout, tree)
+
+        rule = self.rule.at(state.count, adjust_rate)
+        without_decay = rule.replace(weight_decay=0.0)
+        t = jnp.asarray(optax.safe_increment(state.scalars["step"]))
+        k = once(rule.coefficients(t, state.scalars))
+
+        full_size = {slot: named_leaves(tree) for slot, tree in state.full_size.items()}
+        changes, local = {}, {}
+        for index, name in enumerate(state.names):
+            slots = {slot: leaves[name] for slot, leaves in full_size.items()}
+            _check_shapes(name, gradients[name], slots)
+            changes[name], slots = update_leaf(
+                rule if decays[name] else without_decay,
+                {key: value[index] if jnp.ndim(value) else value for key, value in k.items()},
+                name,
+                gradients[name],
+                slots | named_leaves(state.local[name]),
+                axes[name],
+            )
+            local[name] = with_leaves(state.local[name], slots)
+            for slot, leaves in full_size.items():
+                leaves[name] = slots[slot]
+
+        stepped = _stack([gradients[name].active for name in state.names])
+        advanced = {"step": t, **k}
+        scalars = {
+            slot: choose(stepped, jnp.broadcast_to(advanced[slot], t.shape).astype(old.dtype), old)
+            for slot, old in state.scalars.items()
+        }
+        trees = {slot: with_leaves(tree, full_size[slot]) for slot, tree in state.full_size.items()}
+        return gradients, changes, RuleState(count, {rule.name: trees}, scalars, local, {})
+
+
+def _stack(flags: list[Any]) -> Any:
+    return True if all(flag is True for flag in flags) else jnp.asarray(flags)
+
+
+def _check_shapes(name: str, gradient: Gradient, slots: Slots) -> None:
+    shape = jnp.shape(gradient.grad if gradient.param is None else gradient.param)
+    for slot, value in slots.items():
+        if value.shape != shape:
+            raise TreeError(
+                f"{name!r} has shape {shape}, but its slot {slot!r} has {value.shape}. Use the "
+                "state that init gave for these parameters."
+            )

@@ -1,0 +1,80 @@
+"""Arithmetic that stays accurate in float32.
+
+Constants arrive as Python floats, and these functions keep them in float64 for as long as
+they can: float32 holds 0.9999 so coarsely that 1 − β is off by 2e-4.
+"""
+
+import math
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoptim.core.fields import Scalar
+
+
+def is_constant(value: Any) -> TypeGuard[float]:
+    """Whether `value` is a Python number, known while tracing."""
+    return isinstance(value, int | float)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether `value` is the constant 0, so that the work it scales can be left out."""
+    return is_constant(value) and value == 0
+
+
+def widened(*dtypes: Any) -> np.dtype[Any]:
+    """The dtype to compute in: the widest of `dtypes`, and at least float32."""
+    wide = (dtype for dtype in dtypes if jnp.dtype(dtype).itemsize > 4)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *wide)))
+
+
+def real_dtype(*dtypes: Any) -> np.dtype[Any]:
+    """The real dtype that goes with `widened(*dtypes)`."""
+    return np.finfo(widened(*dtypes)).dtype
+
+
+def as_float(count: Any) -> jax.Array:
+    """`count` in the widest float that JAX has enabled."""
+    return jnp.asarray(count, dtype=float)
+
+
+def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`jnp.where` that costs nothing when the condition is a Python bool."""
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return jnp.where(condition, if_true, if_false)
+
+
+def log(value: Scalar) -> Scalar:
+    """The logarithm, in float64 for a constant. It is −inf at 0."""
+    if is_constant(value):
+        return math.log(value) if value > 0 else -math.inf
+    return jnp.log(value)
+
+
+def power(base: Scalar, exponent: Any) -> jax.Array:
+    """baseᵉ for an exponent above 0, without first rounding the base."""
+    return jnp.exp(as_float(exponent) * log(base))
+
+
+def bias_correction(beta: Scalar, t: jax.Array) -> jax.Array:
+    """1 − βᵗ for t ≥ 1, without cancellation."""
+    return -jnp.expm1(as_float(t) * log(beta))
+
+
+def lerp(start: jax.Array, end: jax.Array, weight: Scalar) -> jax.Array:
+    """start + weight·(end − start), measured from the nearer end so that both ends are exact."""
+    near_start = weight < 0.5
+    return choose(near_start, start, end) + choose(near_start, weight, weight - 1) * (end - start)
+
+
+def rms(x: jax.Array) -> jax.Array:
+    """The root mean square of all entries."""
+    return jnp.sqrt(jnp.mean(x * x))
+
+
+def no_update(like: jax.Array, dtype: Any = None) -> jax.Array:
+    """The update that changes no bit. It is −0, because adding +0 would turn −0 into +0."""
+    return jnp.full_like(like, -0.0, dtype=dtype)

@@ -1,0 +1,156 @@
+"""An optimizer as a rule for one parameter."""
+
+import abc
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxoptim.core.errors import ConfigError, TreeError
+from jaxoptim.core.fields import Checked, Flag, NonNegative
+from jaxoptim.core.layout import Axes
+from jaxoptim.core.numerics import is_constant, is_zero
+
+Slots: TypeAlias = dict[str, jax.Array]
+Coefficients: TypeAlias = Mapping[str, Any]
+
+
+class Leaf(NamedTuple):
+    """One parameter as a rule sees it: real, and in at least float32."""
+
+    grad: jax.Array
+    param: Any  # None unless the rule needs it.
+    slots: Slots
+    axes: Axes
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hyperparameters(Checked):
+    """An optimizer's settings, of which the real-valued ones may be schedules."""
+
+    name: ClassVar[str]
+    learning_rate: NonNegative
+
+    def at(self, count: jax.Array, adjust_rate: Callable[[Any], Any] | None = None) -> Self:
+        """These settings with each schedule replaced by its value at `count`.
+
+        `adjust_rate` is the extra argument through which a wrapper changes the learning rate.
+        """
+        values = {field: self._evaluate(field, value, count) for field, value in vars(self).items()}
+        if adjust_rate is not None:
+            values["learning_rate"] = adjust_rate(values["learning_rate"])
+        # The barrier keeps XLA from evaluating a schedule again inside each parameter's loop.
+        return self.replace(**once(values))
+
+    def replace(self, **values: Any) -> Self:
+        """A copy with other values. It is not checked: a schedule may leave the bounds."""
+        other = copy.copy(self)
+        vars(other).update(values)
+        return other
+
+    def cast(self, dtype: Any) -> Self:
+        """A copy whose array values have `dtype`, so that they do not widen the arithmetic."""
+        arrays = {k: v for k, v in vars(self).items() if isinstance(v, jax.Array)}
+        return self.replace(**{field: value.astype(dtype) for field, value in arrays.items()})
+
+    def _evaluate(self, field: str, setting: Any, count: jax.Array) -> Any:
+        if isinstance(setting, tuple):
+            return tuple(self._evaluate(field, part, count) for part in setting)
+        if not callable(setting):
+            return setting
+        try:
+            value = setting(count)
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            raise ConfigError(
+                f"{self.name}: the schedule for {field} cannot be traced. Write it with jax.numpy, "
+                "or wrap it in jaxoptim.schedules.tabulate(function, total_steps)."
+            ) from error
+        if jnp.size(value) != 1:
+            raise ConfigError(
+                f"{self.name}: the schedule for {field} gave shape {jnp.shape(value)}. It must "
+                "give one number."
+            )
+        return float(value) if is_constant(value) else jnp.asarray(value, float).reshape(())
+
+
+def once(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with the arrays computed once instead of being fused into each of their users."""
+    arrays = {key: value for key, value in values.items() if isinstance(value, jax.Array)}
+    return {**values, **jax.lax.optimization_barrier(arrays)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rule(Hyperparameters, abc.ABC):
+    """An update rule for one parameter. `lift` turns it into an optax transformation.
+
+    A subclass declares its hyper-parameters as fields, names its `slots` and writes `step`. By
+    the time `coefficients` and `step` run, every schedule has been replaced by its value.
+    """
+
+    elementwise: ClassVar[bool] = True
+    """Whether each entry moves on its own. Only then can complex parameters be split in two."""
+
+    skips_zero_rows: ClassVar[bool] = False
+    """Whether a row whose dense gradient is all zeros counts as absent."""
+
+    weight_decay: NonNegative = 0.0
+    decoupled_weight_decay: Flag = False
+    maximize: Flag = False
+
+    def slots(self) -> Mapping[str, Any]:
+        """The full-size slots, with the value that each starts from."""
+        return {}
+
+    def scalar_slots(self) -> Mapping[str, float]:
+        """The slots that hold one number a parameter, with the value that each starts from."""
+        return {}
+
+    def local_slots(self, zeros: jax.Array, axes: Axes) -> Slots:
+        """The slots of any other shape, given zeros like the parameter."""
+        return {}
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        """The numbers that depend only on the step, for all parameters at once.
+
+        Args:
+            t: Each parameter's step count, which is 1 at its first update.
+            scalars: The scalar slots, as vectors like `t`.
+
+        Returns:
+            What `step` gets as `k`. An entry named like a scalar slot becomes its new value.
+        """
+        return {}
+
+    @abc.abstractmethod
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        """What to add to the parameter, and its new slots. `update` adds the weight decay."""
+
+    def update(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        """`step`, with `maximize` and weight decay round it."""
+        if self.maximize:
+            leaf = leaf._replace(grad=-leaf.grad)
+        if is_zero(self.weight_decay):
+            return self.step(leaf, k)
+        if self.decoupled_weight_decay:
+            update, slots = self.step(leaf, k)
+            return update - self.learning_rate * self.weight_decay * leaf.param, slots
+        return self.step(leaf._replace(grad=leaf.grad + self.weight_decay * leaf.param), k)
+
+    def needs_params(self) -> bool:
+        """Whether an update reads the parameter."""
+        return not is_zero(self.weight_decay)
+
+    def check_param(self, name: str, param: jax.Array) -> None:
+        """Raises if the rule cannot train this parameter."""
+        if jnp.iscomplexobj(param) and (self.skips_zero_rows or not self.elementwise):
+            raise TreeError(
+                f"{name!r} is complex, which {self.name} does not support in torch either. Give "
+                "it another optimizer with jaxoptim.towers."
+            )
+
+    def rows_suffice(self) -> bool | None:
+        """Under a `Rows` gradient: True if other rows stay as they are, None if it is refused."""
+        return None

@@ -1,0 +1,152 @@
+"""The state of every optimizer: found by type, addressed by name."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxoptim.core.errors import TreeError, listing
+from jaxoptim.core.names import Tree, named_leaves, with_leaves
+
+_State = TypeVar("_State")
+
+
+class RuleState(NamedTuple):
+    """The state of one optimizer over its own parameters. Slots have torch's names.
+
+    Attributes:
+        count: Calls of `update` so far: the clock that schedules read.
+        slots: `{rule: {slot: tree like params}}`, so that full-size slots inherit sharding. The
+            rule's name makes a restore into another optimizer fail.
+        scalars: `{slot: vector}` with an entry a parameter, in name order; `step` is one of them.
+            In a tree like params, scalars would inherit a sharding that cannot fit them.
+        local: `{parameter: {slot: array}}` for slots of other shapes. It lists every parameter.
+        shared: `{slot: array}` for what belongs to all parameters together.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    slots: dict[str, dict[str, Tree]]
+    scalars: Any
+    local: Any
+    shared: Any
+
+    @property
+    def names(self) -> list[str]:
+        """The parameters that this state serves, in name order."""
+        return _keys(self.local)
+
+    @property
+    def full_size(self) -> dict[str, Tree]:
+        """`slots` without the rule's name."""
+        (slots,) = self.slots.values()
+        return slots
+
+
+class FrozenState(NamedTuple):
+    """The state of `frozen()`: the names of its parameters, as keys, and no arrays."""
+
+    members: Any
+
+    @property
+    def names(self) -> list[str]:
+        """The frozen parameters, in name order."""
+        return _keys(self.members)
+
+
+def unless_empty(params: Tree, by_name: Callable[[], Any]) -> Any:
+    """`by_name()`, or one dummy scalar if there are no parameters.
+
+    `optax.tree_map_params` calls `init` on a tree without leaves and needs the result to be a
+    prefix of the real state. A leaf is a prefix of anything; an empty dict is not.
+    """
+    return by_name() if jax.tree.leaves(params) else jnp.zeros((), jnp.int32)
+
+
+def _keys(by_name: Any) -> list[str]:
+    return sorted(by_name) if isinstance(by_name, Mapping) else []
+
+
+def find_states(state: Tree, kind: type[_State]) -> list[_State]:
+    """The outermost nodes of a type in `state`, beneath any chain or wrapper."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def map_states(function: Callable[[_State], Any], state: Tree, kind: type[_State]) -> Tree:
+    """`state` with `function` applied to its outermost nodes of a type."""
+    return jax.tree.map(
+        lambda node: function(node) if isinstance(node, kind) else node,
+        state,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
+
+
+def served_names(state: Tree) -> set[str]:
+    """The parameters that one of jaxoptim's optimizers, or `frozen()`, serves in `state`."""
+    nodes: list[Any] = [*find_states(state, RuleState), *find_states(state, FrozenState)]
+    return {name for node in nodes for name in node.names}
+
+
+def check_state(state: Any, rule: str, slots: Iterable[str], names: Iterable[str]) -> None:
+    """Raises unless `state` was made by this rule, with these slots, for these parameters."""
+    if not isinstance(state, RuleState):
+        raise TreeError(f"{rule} got a {type(state).__name__} as its state. Use what init gave.")
+    if list(state.slots) != [rule] or set(state.full_size) != set(slots):
+        raise TreeError(
+            f"{rule} with slots {sorted(slots)} got the state of {listing(state.slots)} with "
+            f"slots {sorted(state.full_size)}. Use the state that its own init gave."
+        )
+    if odd := sorted(set(names) ^ set(state.names)):
+        raise TreeError(
+            f"{rule}'s state and its parameters differ in {listing(odd)}. Call init on the "
+            "parameters that you pass to update; a gradient of None needs params."
+        )
+
+
+def slots_by_name(state: Tree) -> dict[str, dict[str, jax.Array]]:
+    """`{parameter: {slot: array}}` from any optax state, as torch's `optimizer.state` has it.
+
+    It holds the parameters that jaxoptim's optimizers serve, beneath any chain or wrapper.
+    """
+    found: dict[str, dict[str, jax.Array]] = {}
+    for node in find_states(state, RuleState):
+        for index, (name, slots) in enumerate(slot_templates(node).items()):
+            if name in found:
+                raise TreeError(f"Two optimizers serve {name!r}. Pass the state of one of them.")
+            found[name] = slots | {slot: node.scalars[slot][index] for slot in node.scalars}
+    return found
+
+
+def slot_templates(node: RuleState) -> dict[str, dict[str, Any]]:
+    """Each parameter's slots by name, with None for its entries in the vectors of scalars."""
+    full_size = {slot: named_leaves(tree) for slot, tree in node.full_size.items()}
+    return {
+        name: {
+            **dict.fromkeys(node.scalars),
+            **{slot: leaves[name] for slot, leaves in full_size.items()},
+            **named_leaves(node.local[name]),
+        }
+        for name in node.names
+    }
+
+
+def with_slots(node: RuleState, by_name: Mapping[str, Mapping[str, Any]]) -> RuleState:
+    """`node` with the slots that `by_name` gives replaced: the inverse of `slots_by_name`."""
+    if not node.names:
+        return node
+    given = {name: by_name.get(name, {}) for name in node.names}
+
+    def values(slot: str) -> dict[str, Any]:
+        return {name: slots[slot] for name, slots in given.items() if slot in slots}
+
+    def vector(slot: str, old: jax.Array) -> jax.Array:
+        entries = dict(zip(node.names, old.tolist(), strict=True)) | values(slot)
+        return jnp.asarray(list(entries.values()), old.dtype)
+
+    full_size = {slot: with_leaves(tree, values(slot)) for slot, tree in node.full_size.items()}
+    return node._replace(
+        slots=dict.fromkeys(node.slots, full_size),
+        scalars={slot: vector(slot, old) for slot, old in node.scalars.items()},
+        local={name: with_leaves(node.local[name], dict(given[name])) for name in node.names},
+    )

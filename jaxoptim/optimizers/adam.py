@@ -1,0 +1,167 @@
+"""Adam, AdamW and SparseAdam."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.fields import (
+    Beta,
+    Flag,
+    NonNegative,
+    Positive,
+    ScalarOrSchedule,
+)
+from jaxoptim.core.lift import lift
+from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import (
+    bias_correction,
+    lerp,
+)
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Moments(Rule):
+    """What Adam's relatives share: moving averages of the gradient and of its square."""
+
+    b1: Beta
+    b2: Beta
+    eps: NonNegative
+
+    def slots(self) -> Mapping[str, Any]:
+        return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+
+    def moments(self, leaf: Leaf) -> tuple[jax.Array, jax.Array]:
+        g = leaf.grad
+        m = lerp(leaf.slots["exp_avg"], g, 1 - self.b1)
+        v = self.b2 * leaf.slots["exp_avg_sq"] + (1 - self.b2) * g * g
+        return m, v
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adam(Moments):
+    name: ClassVar[str] = "adam"
+    amsgrad: Flag = False
+    eps_before_correction: Flag = False  # ε joins √v rather than √(v/c₂).
+
+    def slots(self) -> Mapping[str, Any]:
+        return {**super().slots(), **({"max_exp_avg_sq": 0.0} if self.amsgrad else {})}
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        # √c₂ is moved into the scalars, which leaves one root and one division an entry.
+        root_c2 = jnp.sqrt(bias_correction(self.b2, t))
+        return {
+            "step_size": self.learning_rate * root_c2 / bias_correction(self.b1, t),
+            "eps": self.eps if self.eps_before_correction else self.eps * root_c2,
+        }
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        m, v = self.moments(leaf)
+        slots = {"exp_avg": m, "exp_avg_sq": v}
+        if self.amsgrad:
+            v = slots["max_exp_avg_sq"] = jnp.maximum(leaf.slots["max_exp_avg_sq"], v)
+        return -k["step_size"] * m / (jnp.sqrt(v) + k["eps"]), slots
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseAdam(Adam):
+    name: ClassVar[str] = "sparse_adam"
+    skips_zero_rows: ClassVar[bool] = True
+    learning_rate: Positive
+    eps: Positive
+    eps_before_correction: Flag = True
+
+    def rows_suffice(self) -> bool:
+        return True
+
+
+@OPTIMIZERS.register("torch", "Adam", betas=("b1", "b2"))
+def adam(
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    decoupled_weight_decay: bool = False,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Adam`: Kingma and Ba (2015), and the AMSGrad of Reddi et al. (2018).
+
+        g ← g + λθ, unless the decay is decoupled as in `adamw`
+        m ← β₁m + (1 − β₁)g          c₁ = 1 − β₁ᵗ
+        v ← β₂v + (1 − β₂)g²         c₂ = 1 − β₂ᵗ
+        θ ← θ − η·(m/c₁) / (√(v/c₂) + ε)
+
+    With `amsgrad` the largest v so far stands for v; `optax.amsgrad` takes the largest v/c₂.
+    `optax.adam` has no weight decay, and loses digits of c₂ in float32 as β₂ nears 1.
+    """
+    rule = Adam(
+        learning_rate=learning_rate,
+        b1=b1,
+        b2=b2,
+        eps=eps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=decoupled_weight_decay,
+        amsgrad=amsgrad,
+        maximize=maximize,
+    )
+    return lift(rule, mask=mask)
+
+
+@OPTIMIZERS.register("torch", "AdamW", betas=("b1", "b2"), fixed={"decoupled_weight_decay": True})
+def adamw(
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule = 1e-2,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.AdamW`: `adam` with the decoupled decay of Loshchilov and Hutter (2019).
+
+        θ ← (1 − ηλ)·θ − η·(m/c₁) / (√(v/c₂) + ε)
+
+    λ defaults to 1e-2, where `optax.adamw` has 1e-4. `mask` picks the parameters that decay.
+    """
+    return adam(
+        learning_rate,
+        b1,
+        b2,
+        eps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=True,
+        amsgrad=amsgrad,
+        maximize=maximize,
+        mask=mask,
+    )
+
+
+@OPTIMIZERS.register("torch", "SparseAdam", betas=("b1", "b2"))
+def sparse_adam(
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.SparseAdam`: `adam` on the rows that have a gradient, leaving the others be.
+
+        θ ← θ − η·(√c₂/c₁)·m / (√v + ε)
+
+    t counts the table's updates, not the row's. Gradients are `Rows`, or dense arrays, where a row
+    of zeros counts as absent; only `Rows` can say that a row was looked up and got exactly zero.
+    optax has no namesake.
+    """
+    return lift(SparseAdam(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, maximize=maximize))

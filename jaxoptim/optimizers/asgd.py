@@ -1,0 +1,101 @@
+"""Averaged stochastic gradient descent."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.fields import (
+    Real,
+    ScalarOrSchedule,
+    hyper,
+)
+from jaxoptim.core.lift import lift
+from jaxoptim.core.masks import Mask
+from jaxoptim.core.names import Tree, map_named
+from jaxoptim.core.numerics import (
+    as_float,
+    lerp,
+)
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+from jaxoptim.core.state import slots_by_name
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ASGD(Rule):
+    name: ClassVar[str] = "asgd"
+    lambd: Real
+    alpha: Real
+    t0: Annotated[Any, hyper(allow_inf=True)]
+
+    def slots(self) -> Mapping[str, Any]:
+        return {"ax": 0.0}
+
+    def scalar_slots(self) -> Mapping[str, float]:
+        return {"eta": 0.0, "mu": 1.0}
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        # Each step uses the η and μ that the step before it computed.
+        slowdown = jnp.exp(-self.alpha * jnp.log1p(self.lambd * self.learning_rate * as_float(t)))
+        return {
+            "rate": jnp.where(t == 1, self.learning_rate, scalars["eta"]),
+            "weight": scalars["mu"],
+            "eta": self.learning_rate * slowdown,
+            "mu": 1 / jnp.maximum(1, as_float(t) - self.t0),
+        }
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        update = -k["rate"] * (leaf.grad + self.lambd * leaf.param)
+        return update, {"ax": lerp(leaf.slots["ax"], leaf.param + update, k["weight"])}
+
+    def needs_params(self) -> bool:
+        return True
+
+
+@OPTIMIZERS.register("torch", "ASGD")
+def asgd(
+    learning_rate: ScalarOrSchedule = 1e-2,
+    *,
+    lambd: ScalarOrSchedule = 1e-4,
+    alpha: ScalarOrSchedule = 0.75,
+    t0: ScalarOrSchedule = 1e6,
+    weight_decay: ScalarOrSchedule = 0.0,
+    maximize: bool = False,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.ASGD`: Polyak and Juditsky (1992). `averaged_params` reads the average.
+
+        g ← g + λθ
+        θ ← θ − ηₜ·(g + lambd·θ)          η₁ = η, ηₜ₊₁ = η/(1 + lambd·η·t)^α
+        θ̄ ← θ̄ + μₜ·(θ − θ̄)               μ₁ = 1, μₜ₊₁ = 1/max(1, t − t₀)
+
+    optax has no namesake.
+    """
+    rule = ASGD(
+        learning_rate=learning_rate,
+        lambd=lambd,
+        alpha=alpha,
+        t0=t0,
+        weight_decay=weight_decay,
+        maximize=maximize,
+    )
+    return lift(rule, mask=mask)
+
+
+def averaged_params(state: Any, params: Tree) -> Tree:
+    """`params` with ASGD's running average in place of each parameter that it has stepped."""
+    slots = {name: found for name, found in slots_by_name(state).items() if "ax" in found}
+    if not slots:
+        raise TreeError("This state holds no average. Pass the state of jaxoptim.asgd.")
+
+    def average(name: str, param: jax.Array) -> jax.Array:
+        if name not in slots:
+            return param
+        return jnp.where(slots[name]["step"] > 0, slots[name]["ax"].astype(param.dtype), param)
+
+    return map_named(average, params)

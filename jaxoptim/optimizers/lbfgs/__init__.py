@@ -1,0 +1,5 @@
+"""L-BFGS, the one optimizer that works on the whole tree at once."""
+
+from jaxoptim.optimizers.lbfgs.transformation import lbfgs
+
+__all__ = ["lbfgs"]

@@ -1,0 +1,135 @@
+"""Muon."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field
+
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.fields import (
+    Count,
+    Flag,
+    NonNegative,
+    Real,
+    ScalarOrSchedule,
+)
+from jaxoptim.core.layout import Layout
+from jaxoptim.core.lift import lift
+from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import (
+    lerp,
+)
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Muon(Rule):
+    name: ClassVar[str] = "muon"
+    elementwise: ClassVar[bool] = False
+    beta: NonNegative
+    nesterov: Flag
+    ns_coeffs: tuple[Real, Real, Real]
+    ns_steps: Annotated[Count, Field(lt=100)]
+    eps: NonNegative
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None
+    decoupled_weight_decay: Flag = True
+
+    def slots(self) -> Mapping[str, Any]:
+        return {"momentum_buffer": 0.0}
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        buffer = lerp(leaf.slots["momentum_buffer"], leaf.grad, 1 - self.beta)
+        direction = lerp(leaf.grad, buffer, self.beta) if self.nesterov else buffer
+        rows, columns = (direction.shape[axis] for axis in leaf.axes)
+        # torch iterates on the wide side. For a square matrix, that choice shows in the rounding.
+        axes = leaf.axes[::-1] if rows > columns else leaf.axes
+        orthogonal = self.newton_schulz(direction.transpose(axes)).transpose(axes)
+        if self.adjust_lr_fn == "match_rms_adamw":
+            gain = 0.2 * math.sqrt(max(rows, columns))
+        else:
+            gain = math.sqrt(max(1, rows / columns))
+        update = -self.learning_rate * gain * orthogonal.astype(buffer.dtype)
+        return update, {"momentum_buffer": buffer}
+
+    def newton_schulz(self, x: jax.Array) -> jax.Array:
+        """Pushes the singular values of a wide matrix towards 1, rounding where torch does."""
+        a, b, c = self.ns_coeffs
+        x = _round(x)
+        x = _round(x / _round(jnp.maximum(jnp.linalg.norm(x), self.eps)))
+        for _ in range(self.ns_steps):
+            gram = _round(_matmul(x, x.T))
+            polynomial = _round(b * gram + c * _matmul(gram, gram))
+            x = _round(a * x + _matmul(polynomial, x))
+        return x
+
+    def check_param(self, name: str, param: jax.Array) -> None:
+        super().check_param(name, param)
+        if jnp.ndim(param) != 2:
+            raise TreeError(
+                f"Muon trains only 2-D parameters, but {name!r} has shape {jnp.shape(param)}. "
+                "Give it another optimizer with jaxoptim.towers."
+            )
+
+
+def _round(x: jax.Array) -> jax.Array:
+    """Rounds to bfloat16 and keeps float32. XLA is free to drop a pair of casts, but not this."""
+    return jax.lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
+
+
+def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The product of rounded matrices. One bfloat16 pass with float32 sums loses nothing."""
+    return jnp.matmul(
+        a.astype(jnp.bfloat16),
+        b.astype(jnp.bfloat16),
+        precision=jax.lax.Precision.DEFAULT,
+        preferred_element_type=jnp.float32,
+    )
+
+
+@OPTIMIZERS.register("torch", "Muon", momentum="beta", ns_coefficients="ns_coeffs")
+def muon(
+    learning_rate: ScalarOrSchedule = 1e-3,
+    ns_coeffs: tuple[ScalarOrSchedule, ScalarOrSchedule, ScalarOrSchedule] = (
+        3.4445,
+        -4.775,
+        2.0315,
+    ),
+    ns_steps: int = 5,
+    beta: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-7,
+    weight_decay: ScalarOrSchedule = 0.1,
+    *,
+    nesterov: bool = True,
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
+    mask: Mask = None,
+    layout: Layout = "auto",
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Muon`: Jordan et al. (2024), for matrices only.
+
+        m ← βm + (1 − β)g
+        X = βm + (1 − β)g with `nesterov`, else m;   X ← X / max(‖X‖, ε)
+        X ← aX + (b·XXᵀ + c·(XXᵀ)²)·X, `ns_steps` times, in bfloat16
+        θ ← (1 − ηλ)·θ − η·gain·X
+
+    The gain is √max(1, out/in), or 0.2·√max(out, in) with "match_rms_adamw". `layout` says which
+    axis is which: by default a leaf named `kernel` is (in, out) and any other is (out, in).
+    `optax.contrib.muon` has no decay by default, corrects the bias, does not round to bfloat16,
+    and gives other parameters to Adam; here `jaxoptim.towers` does that.
+    """
+    rule = Muon(
+        learning_rate=learning_rate,
+        ns_coeffs=ns_coeffs,
+        ns_steps=ns_steps,
+        beta=beta,
+        eps=eps,
+        weight_decay=weight_decay,
+        nesterov=nesterov,
+        adjust_lr_fn=adjust_lr_fn,
+    )
+    return lift(rule, mask=mask, layout=layout)

@@ -1,0 +1,100 @@
+"""Rectified Adam."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.fields import (
+    ScalarOrSchedule,
+)
+from jaxoptim.core.lift import lift
+from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import (
+    as_float,
+    bias_correction,
+    log,
+)
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Slots
+from jaxoptim.optimizers.adam import Moments
+
+# (1 − h(x))/x as a series in x², from the Bernoulli numbers: exact in float64 below x = ½.
+_SERIES = (
+    1 / 37362124800,
+    -691 / 653837184000,
+    1 / 23950080,
+    -1 / 604800,
+    1 / 15120,
+    -1 / 360,
+    1 / 6,
+)
+
+
+def _h(x: jax.Array) -> jax.Array:
+    """2/x − 2/(eˣ − 1), whose two terms cancel for small x."""
+    series = 1 - x * jnp.polyval(jnp.asarray(_SERIES, x.dtype), jnp.minimum(x, 0.5) ** 2)
+    return jnp.where(x < 0.5, series, 2 / x - 2 / jnp.expm1(x))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RAdam(Moments):
+    name: ClassVar[str] = "radam"
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        # ρ is a small difference of two large numbers, which float32 gets wrong by 0.4 at
+        # β₂ = 0.9999. With a = −log β₂ it equals t·h(ta) + 1 − h(a), where nothing cancels.
+        a, steps = -as_float(log(self.b2)), as_float(t)
+        rho = steps * _h(steps * a) + (1 - _h(a))
+        rectified = rho > 5
+        limit = 2 / (1 - self.b2) - 1
+        r_squared = _variance_term(rho) / _variance_term(as_float(limit))
+        scale = jnp.sqrt(jnp.where(rectified, r_squared * bias_correction(self.b2, t), 1))
+        return {
+            "rectified": rectified,
+            "step_size": self.learning_rate * scale / bias_correction(self.b1, t),
+        }
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        m, v = self.moments(leaf)
+        denominator = jnp.where(k["rectified"], jnp.sqrt(v) + self.eps, 1)
+        return -k["step_size"] * m / denominator, {"exp_avg": m, "exp_avg_sq": v}
+
+
+def _variance_term(rho: jax.Array) -> jax.Array:
+    return (rho - 4) * (rho - 2) / rho
+
+
+@OPTIMIZERS.register("torch", "RAdam", betas=("b1", "b2"))
+def radam(
+    learning_rate: ScalarOrSchedule = 1e-3,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    weight_decay: ScalarOrSchedule = 0.0,
+    decoupled_weight_decay: bool = False,
+    maximize: bool = False,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.RAdam`: Liu et al. (2020). With m, v, c₁, c₂ and the weight decay of `adam`:
+
+        ρ∞ = 2/(1 − β₂) − 1          ρ = ρ∞ − 2t·β₂ᵗ/c₂
+        r² = (ρ − 4)(ρ − 2)·ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)·ρ)
+        θ ← θ − η·(m/c₁)·r·√c₂/(√v + ε) once ρ > 5, and θ − η·m/c₁ before
+
+    `optax.radam` adds ε after the bias correction, and in float32 it starts to rectify at the
+    wrong step from β₂ = 0.9995 up.
+    """
+    rule = RAdam(
+        learning_rate=learning_rate,
+        b1=b1,
+        b2=b2,
+        eps=eps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=decoupled_weight_decay,
+        maximize=maximize,
+    )
+    return lift(rule, mask=mask)

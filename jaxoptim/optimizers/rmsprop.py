@@ -1,0 +1,89 @@
+"""RMSprop."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.fields import (
+    Flag,
+    NonNegative,
+    ScalarOrSchedule,
+)
+from jaxoptim.core.lift import lift
+from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import (
+    choose,
+    is_zero,
+    lerp,
+)
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RMSprop(Rule):
+    name: ClassVar[str] = "rmsprop"
+    decay: NonNegative
+    eps: NonNegative
+    momentum: NonNegative
+    centered: Flag
+
+    def slots(self) -> Mapping[str, Any]:
+        used = {
+            "square_avg": True,
+            "grad_avg": self.centered,
+            "momentum_buffer": not is_zero(self.momentum),
+        }
+        return {slot: 0.0 for slot in used if used[slot]}
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        g, old = leaf.grad, leaf.slots
+        v = self.decay * old["square_avg"] + (1 - self.decay) * g * g
+        slots = {"square_avg": v}
+        if self.centered:
+            mean = slots["grad_avg"] = lerp(old["grad_avg"], g, 1 - self.decay)
+            v = v - mean * mean
+        direction = g / (jnp.sqrt(v) + self.eps)
+        if "momentum_buffer" in old:
+            direction = self.momentum * old["momentum_buffer"] + direction
+            # A schedule may pass through 0, where torch skips the buffer.
+            slots["momentum_buffer"] = choose(self.momentum > 0, direction, old["momentum_buffer"])
+        return -self.learning_rate * direction, slots
+
+
+@OPTIMIZERS.register("torch", "RMSprop", alpha="decay")
+def rmsprop(
+    learning_rate: ScalarOrSchedule = 1e-2,
+    decay: ScalarOrSchedule = 0.99,
+    eps: ScalarOrSchedule = 1e-8,
+    *,
+    centered: bool = False,
+    momentum: ScalarOrSchedule | None = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    maximize: bool = False,
+    mask: Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.RMSprop`: Hinton's lecture notes, centered as in Graves (2013).
+
+        g ← g + λθ
+        v ← αv + (1 − α)g²          α is `decay`
+        ḡ ← αḡ + (1 − α)g           if centered, else 0
+        b ← μb + g/(√(v − ḡ²) + ε)
+        θ ← θ − η·b
+
+    `optax.rmsprop` has α = 0.9, puts ε under the root, and applies η before the momentum.
+    """
+    rule = RMSprop(
+        learning_rate=learning_rate,
+        decay=decay,
+        eps=eps,
+        centered=centered,
+        momentum=0.0 if momentum is None else momentum,
+        weight_decay=weight_decay,
+        maximize=maximize,
+    )
+    return lift(rule, mask=mask)

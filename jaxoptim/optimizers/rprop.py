@@ -1,0 +1,78 @@
+"""Resilient backpropagation."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.fields import (
+    Real,
+    ScalarOrSchedule,
+    hyper,
+)
+from jaxoptim.core.lift import lift
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rprop(Rule):
+    name: ClassVar[str] = "rprop"
+    eta_minus: Annotated[Any, hyper(gt=0, lt=1)]
+    eta_plus: Annotated[Any, hyper(gt=1)]
+    min_step_size: Real
+    max_step_size: Annotated[Any, hyper(allow_inf=True)]
+
+    def slots(self) -> Mapping[str, Any]:
+        return {"prev": 0.0, "step_size": 0.0}
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        return {"first": t == 1}
+
+    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+        # Two signs, because XLA flushes the product of two tiny gradients to zero.
+        agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.slots["prev"])
+        size = jnp.where(k["first"], self.learning_rate, leaf.slots["step_size"])
+        size = jnp.where(agreement > 0, size * self.eta_plus, size)
+        size = jnp.where(agreement < 0, size * self.eta_minus, size)
+        size = jnp.clip(size, self.min_step_size, self.max_step_size)
+        g = jnp.where(agreement < 0, 0, leaf.grad)
+        return -jnp.sign(g) * size, {"prev": g, "step_size": size}
+
+
+@OPTIMIZERS.register(
+    "torch",
+    "Rprop",
+    etas=("eta_minus", "eta_plus"),
+    step_sizes=("min_step_size", "max_step_size"),
+)
+def rprop(
+    learning_rate: ScalarOrSchedule = 1e-2,
+    eta_minus: ScalarOrSchedule = 0.5,
+    eta_plus: ScalarOrSchedule = 1.2,
+    min_step_size: ScalarOrSchedule = 1e-6,
+    max_step_size: ScalarOrSchedule = 50.0,
+    *,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Rprop`: Riedmiller and Braun (1993).
+
+        s ← clip(s·η₊) where g kept its sign
+        s ← clip(s·η₋) and g ← 0 where it flipped
+        θ ← θ − s·sign(g)
+
+    The learning rate is only where s starts, so a schedule counts at a parameter's first step
+    alone. `optax.rprop` applies each step one update late.
+    """
+    rule = Rprop(
+        learning_rate=learning_rate,
+        eta_minus=eta_minus,
+        eta_plus=eta_plus,
+        min_step_size=min_step_size,
+        max_step_size=max_step_size,
+        maximize=maximize,
+    )
+    return lift(rule)

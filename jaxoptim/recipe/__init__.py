@@ -1,0 +1,1 @@
+"""A whole optimization set-up as plain data, and the one builder for it."""

@@ -1,0 +1,58 @@
+"""Schedules that multiply the rate by a constant from time to time."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated
+
+from jaxoptim.core.fields import (
+    AS_TUPLE,
+    Count,
+    NonNegativeNumber,
+    PositiveCount,
+)
+from jaxoptim.core.registry import SCHEDULES
+from jaxoptim.schedules.base import Array, Namespace, Schedule
+from jaxoptim.schedules.clock import (
+    cycles,
+    how_many_reached,
+    power,
+)
+
+
+@SCHEDULES.register("torch", "StepLR")
+@dataclasses.dataclass(frozen=True)
+class Step(Schedule, kind="step"):
+    """torch's `StepLR`: lr·γ^⌊t/step_size⌋."""
+
+    lr: NonNegativeNumber
+    step_size: PositiveCount
+    gamma: NonNegativeNumber = 0.1
+
+    def value(self, t: Array, xp: Namespace) -> Array:
+        return self.lr * power(self.gamma, cycles(t, self.step_size, xp)[0], xp)
+
+
+@SCHEDULES.register("torch", "MultiStepLR")
+@dataclasses.dataclass(frozen=True)
+class MultiStep(Schedule, kind="multi_step"):
+    """torch's `MultiStepLR`: lr·γⁿ, where n milestones are ≤ t. A repeated one counts again."""
+
+    lr: NonNegativeNumber
+    milestones: Annotated[Sequence[Count], AS_TUPLE]
+    gamma: NonNegativeNumber = 0.1
+
+    def value(self, t: Array, xp: Namespace) -> Array:
+        rates = [self.lr * self.gamma**n for n in range(len(self.milestones) + 1)]
+        return xp.asarray(rates, dtype=float)[how_many_reached(t, self.milestones, xp)]
+
+
+@SCHEDULES.register("torch", "ExponentialLR")
+@dataclasses.dataclass(frozen=True)
+class Exponential(Schedule, kind="exponential"):
+    """torch's `ExponentialLR`: lr·γᵗ."""
+
+    lr: NonNegativeNumber
+    gamma: NonNegativeNumber
+
+    def value(self, t: Array, xp: Namespace) -> Array:
+        return self.lr * power(self.gamma, t, xp)

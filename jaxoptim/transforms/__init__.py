@@ -1,0 +1,1 @@
+"""Transformations that route, clip or wrap other transformations."""

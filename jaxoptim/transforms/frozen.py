@@ -1,0 +1,31 @@
+"""The optimizer that leaves parameters as they are."""
+
+from typing import Any
+
+import optax
+
+from jaxoptim.core.gradients import pair_up
+from jaxoptim.core.names import Tree, map_named, named_leaves
+from jaxoptim.core.numerics import no_update
+from jaxoptim.core.stage import Stage
+from jaxoptim.core.state import FrozenState, unless_empty
+
+
+def frozen() -> optax.GradientTransformationExtraArgs:
+    """Keeps parameters bit for bit, whatever their gradients, and holds no state for them."""
+    return Frozen().as_optax()
+
+
+class Frozen(Stage):
+    def init(self, params: Tree) -> FrozenState:
+        return FrozenState(unless_empty(params, lambda: {n: {} for n in named_leaves(params)}))
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, Any]:
+        if params is None:
+            pair_up(updates, params, None)  # Refuses Rows, whose table has no known size.
+        return map_named(lambda _, x: no_update(x), updates if params is None else params), state
+
+    def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        return params, state

@@ -1,0 +1,175 @@
+"""Lowers the learning rate when a metric stops improving."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.data import Data
+from jaxoptim.core.errors import ConfigError, TreeError, listing
+from jaxoptim.core.fields import Count, NonNegativeNumber, Number, Scalar, number
+from jaxoptim.core.names import Tree, map_named, named_leaves
+from jaxoptim.core.numerics import as_float, log, power
+from jaxoptim.core.stage import Stage
+from jaxoptim.core.state import find_states, map_states, served_names
+from jaxoptim.core.stock import stage_of
+
+
+def reduce_on_plateau(
+    tx: optax.GradientTransformation,
+    mode: Literal["min", "max"] = "min",
+    factor: float = 0.1,
+    patience: int = 10,
+    threshold: float = 1e-4,
+    threshold_mode: Literal["rel", "abs"] = "rel",
+    cooldown: int = 0,
+    min_lr: float = 0.0,
+    eps: float = 1e-8,
+) -> optax.GradientTransformationExtraArgs:
+    """torch's `ReduceLROnPlateau` round `tx`, with torch's arguments.
+
+    `update(..., value=metric)` is `optimizer.step()` and then `scheduler.step(metric)`. Without
+    `value` the scheduler does not step. For a metric that is known only after the update, such as
+    an epoch's validation loss, use `report_metric`.
+
+    jaxoptim's optimizers get the lower rate itself, in every tower. A stock optax optimizer has its
+    updates scaled instead; its rate is unknown, so `min_lr` is refused and `eps` has no effect.
+    `optax.contrib.reduce_on_plateau` cuts one call sooner, and has neither "max" nor `eps`.
+    """
+    return Plateau(mode, factor, patience, threshold, threshold_mode, cooldown, min_lr, eps).wrap(
+        tx
+    )
+
+
+def report_metric(state: Any, metric: Scalar) -> Any:
+    """`scheduler.step(metric)` between two updates. Returns the optimizer's new state."""
+    nodes = find_states(state, PlateauState)
+    if not nodes:
+        raise TreeError("Nothing in this state reads a metric. Use jaxoptim.reduce_on_plateau.")
+    for flag in jax.tree.leaves([node.reported for node in nodes]):
+        if not isinstance(flag, jax.core.Tracer) and flag:
+            raise TreeError("The last metric has not been read yet. Report one between updates.")
+
+    def fill(old: Tree, value: Any) -> Tree:  # Under nnx.Optimizer, `old` is a Variable.
+        return jax.tree.map(lambda x: jnp.full_like(x, value), old)
+
+    def report(node: PlateauState) -> PlateauState:
+        return node._replace(metric=fill(node.metric, metric), reported=fill(node.reported, True))
+
+    return map_states(report, state, PlateauState)
+
+
+class Patience(NamedTuple):
+    """What the scheduler remembers, under torch's names, and how often it has cut the rate."""
+
+    best: jax.Array
+    num_bad_epochs: jax.Array
+    cooldown_counter: jax.Array
+    cuts: jax.Array
+
+
+class PlateauState(NamedTuple):
+    """The state of `reduce_on_plateau`. If `reported`, `metric` waits for the next update."""
+
+    patience: Patience
+    metric: jax.Array
+    reported: jax.Array
+    inner: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Plateau(Data, kind="plateau"):
+    """The settings of `reduce_on_plateau` as plain data, for a `Recipe`."""
+
+    mode: Literal["min", "max"] = "min"
+    factor: Annotated[float, number(gt=0, lt=1)] = 0.1
+    patience: Count = 10
+    threshold: Number = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: Count = 0
+    min_lr: NonNegativeNumber = 0.0
+    eps: NonNegativeNumber = 1e-8
+
+    def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+        """`reduce_on_plateau(tx, ...)` with these settings."""
+        return _Reducer(self, stage_of(tx)).as_optax()
+
+
+def _observe(settings: Plateau, old: Patience, metric: jax.Array) -> Patience:
+    sign = 1 if settings.mode == "max" else -1
+    margin = sign * settings.threshold
+    bar = old.best * (1 + margin) if settings.threshold_mode == "rel" else old.best + margin
+    better = sign * metric > sign * bar
+    cooling = old.cooldown_counter > 0
+    bad = jnp.where(better | cooling, 0, old.num_bad_epochs + 1)
+    cut = bad > settings.patience
+    return Patience(
+        best=jnp.where(better, metric, old.best),
+        num_bad_epochs=jnp.where(cut, 0, bad),
+        cooldown_counter=jnp.where(cut, settings.cooldown, old.cooldown_counter - cooling),
+        cuts=old.cuts + cut,
+    )
+
+
+def lowered(settings: Plateau, cuts: jax.Array, rate: Scalar) -> jax.Array:
+    """`rate` after `cuts` cuts, of which torch skips those that would gain `eps` or less."""
+    too_low = max(settings.eps / (1 - settings.factor), settings.min_lr + settings.eps)
+    possible = jnp.ceil(as_float((log(too_low) - log(rate)) / log(settings.factor)))
+    cuts = jnp.minimum(cuts, possible)
+    lower = jnp.maximum(rate * power(settings.factor, cuts), settings.min_lr)
+    return jnp.where(cuts > 0, lower, rate)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Reducer(Stage):
+    settings: Plateau
+    inner: Stage
+
+    def init(self, params: Tree) -> PlateauState:
+        inner = self.inner.init(params)
+        if self.settings.min_lr and (stock := _stock_names(params, inner)):
+            raise ConfigError(
+                f"min_lr needs the learning rate, but {listing(sorted(stock))} have a stock optax "
+                "optimizer, which hides it. Use one of jaxoptim's optimizers, or min_lr=0."
+            )
+        worst = as_float(math.inf if self.settings.mode == "min" else -math.inf)
+        patience = Patience(worst, *(jnp.zeros((), jnp.int32) for _ in range(3)))
+        return PlateauState(patience, jnp.zeros_like(worst), jnp.asarray(False), inner)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, PlateauState]:
+        updates, cuts, state = self._run(self.inner.update, updates, state, params, **extra)
+        stock, factor = _stock_names(updates, state.inner), power(self.settings.factor, cuts)
+        updates = map_named(lambda n, u: (factor * u).astype(u.dtype) if n in stock else u, updates)
+        return updates, state
+
+    def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        if _stock_names(params, state.inner):
+            return super().step(grads, state, params, **extra)
+        params, _, state = self._run(self.inner.step, grads, state, params, **extra)
+        return params, state
+
+    def _run(
+        self, method: Any, grads: Tree, state: PlateauState, params: Tree, **extra: Any
+    ) -> tuple[Tree, jax.Array, PlateauState]:
+        """The inner method's result, the cuts that it ran under, and the new state."""
+        after_report = _observe(self.settings, state.patience, state.metric)
+        patience = optax.tree.where(state.reported, after_report, state.patience)
+        cuts, metric = patience.cuts, extra.pop("value", None)
+        outer = extra.get("adjust_rate") or (lambda rate: rate)
+        extra["adjust_rate"] = lambda rate: outer(lowered(self.settings, cuts, rate))
+        result, inner = method(grads, state.inner, params, **extra)
+        if metric is not None:
+            if jnp.size(metric) != 1:
+                raise ConfigError(f"value= must be one number, but has shape {jnp.shape(metric)}.")
+            metric = jnp.asarray(metric, state.metric.dtype).reshape(())
+            patience = _observe(self.settings, patience, metric)
+        return result, cuts, PlateauState(patience, state.metric, jnp.asarray(False), inner)
+
+
+def _stock_names(tree: Tree, state: Any) -> set[str]:
+    return set(named_leaves(tree)) - served_names(state)

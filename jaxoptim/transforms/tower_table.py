@@ -1,0 +1,41 @@
+"""Shows which parameter went to which tower."""
+
+import collections
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.errors import ConfigError
+from jaxoptim.core.names import Tree, named_leaves
+from jaxoptim.core.state import FrozenState, RuleState, find_states
+from jaxoptim.transforms.towers import observer
+
+
+def print_towers(tx: optax.GradientTransformation, params: Tree) -> None:
+    """Prints each parameter under its tower, with its shape and optimizer.
+
+    `tx` may hold `towers` beneath any chain or wrapper. Nothing is allocated.
+    """
+    paths: dict[str, list[str]] = collections.defaultdict(list)
+    token = observer.set(lambda name, tower: paths[name].append(tower))
+    try:
+        state = jax.eval_shape(lambda params: tx.init(params), params)  # A new trace each time.
+    finally:
+        observer.reset(token)
+    if not paths:
+        raise ConfigError("This transformation has no towers. Build it with jaxoptim.towers.")
+
+    rules = {n: rule for s in find_states(state, RuleState) for rule in s.slots for n in s.names}
+    rules |= {name: "frozen" for s in find_states(state, FrozenState) for name in s.names}
+    shapes = {name: jnp.shape(leaf) for name, leaf in named_leaves(params).items()}
+    members = collections.defaultdict(list)
+    for name in shapes:
+        members[" > ".join(paths[name]) or "(outside the towers)"].append(name)
+
+    width = max(map(len, shapes))
+    for tower, names in members.items():
+        print(f"{tower}: {sum(math.prod(shapes[name]) for name in names):,} values")
+        for name in names:
+            print(f"  {name:<{width}}  {rules.get(name, 'optax'):<11}  {shapes[name]}")

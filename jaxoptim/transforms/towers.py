@@ -1,0 +1,145 @@
+"""An optimizer for each part of a model."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import optax
+
+from jaxoptim.core.errors import ConfigError, TreeError, listing
+from jaxoptim.core.globs import check_globs, matching
+from jaxoptim.core.gradients import pair_up
+from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
+from jaxoptim.core.stage import Stage
+from jaxoptim.core.stock import stage_of
+
+DEFAULT = "default"
+
+observer: contextvars.ContextVar[Callable[[str, str], None] | None] = contextvars.ContextVar(
+    "observer", default=None
+)
+"""Is told each (parameter, tower) during `init`, which reaches towers beneath any wrapper."""
+
+
+def towers(
+    transforms: Mapping[Any, optax.GradientTransformation],
+    default: optax.GradientTransformation | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Gives each parameter to one transformation, by name, through `optax.multi_transform`.
+
+        jaxoptim.towers({"heads.*": adam(1e-3), "embed.*": frozen()}, default=adamw(1e-4))
+
+    A name is the tree path joined by dots. `init` raises if a pattern matches nothing, if two
+    towers claim a parameter, or if none does. `print_towers` shows where each went.
+
+    Args:
+        transforms: A glob, or a tuple of globs, for each transformation. `*` also crosses dots,
+            and a glob that starts with `!` excludes: `("encoder.*", "!*.bias")`.
+        default: The transformation for the parameters that no tower claims.
+    """
+    listed = []
+    for key, tx in transforms.items():
+        globs = (key,) if isinstance(key, str) else key
+        if not (isinstance(globs, tuple) and globs and all(isinstance(g, str) for g in globs)):
+            raise ConfigError(f"A tower's key is a glob or a tuple of globs, not {key!r}.")
+        name = " ".join(globs)
+        listed.append(Tower(f"[{name[0]}]{name[1:]}" if name == DEFAULT else name, globs, tx))
+    if default is not None:
+        listed.append(Tower(DEFAULT, None, default))
+    return Towers(listed).as_optax()
+
+
+class Tower(NamedTuple):
+    """A transformation and its parameters. Without globs, it takes those that are left."""
+
+    name: str
+    globs: Sequence[str] | None
+    tx: optax.GradientTransformation
+
+
+def assign(globs: Mapping[str, Sequence[str] | None], names: Collection[str]) -> dict[str, str]:
+    """The tower of each parameter, given each tower's globs."""
+    owners: dict[str, str] = {}
+    for tower, patterns in globs.items():
+        for name in sorted(matching(patterns or (), names)):
+            if name in owners:
+                raise TreeError(
+                    f"The towers {owners[name]!r} and {tower!r} both claim {name!r}. Narrow one "
+                    f"pattern, or exclude it from one with a tuple of globs and {'!' + name!r}."
+                )
+            owners[name] = tower
+    left = [name for name in names if name not in owners]
+    default = next((tower for tower, patterns in globs.items() if patterns is None), None)
+    if default is not None:
+        return owners | dict.fromkeys(left, default)
+    if left:
+        raise TreeError(
+            f"No tower claims {listing(left)}. Add a pattern or default=; jaxoptim.frozen() "
+            "leaves parameters untrained."
+        )
+    return owners
+
+
+class Towers(Stage):
+    def __init__(self, listed: Sequence[Tower]) -> None:
+        self.globs = {tower.name: tower.globs for tower in listed}
+        self.stages = {tower.name: stage_of(tower.tx) for tower in listed}
+        if not listed or len(self.globs) < len(listed):
+            names = [tower.name for tower in listed]
+            raise ConfigError(f"Give at least one tower, and each its own name, not {names}.")
+
+    def init(self, params: Tree) -> Any:
+        for patterns in self.globs.values():
+            check_globs(patterns or (), params, "tower")
+        owners = assign(self.globs, named_leaves(params))
+        if (tell := observer.get()) is not None:
+            for name, tower in owners.items():
+                tell(name, tower)
+        return self._partition("update", params, None).init(params)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, Any]:
+        tx = self._partition("update", updates if params is None else params, params)
+        return tx.update(_shaped_like(params, updates), state, params, **extra)
+
+    def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        # multi_transform only routes and merges trees, so it carries new parameters just as well.
+        tx = self._partition("step", params, params)
+        return tx.update(_shaped_like(params, grads), state, params, **extra)
+
+    def _partition(self, method: str, tree: Tree, params: Tree) -> Any:
+        owners = assign(self.globs, named_leaves(tree))
+        labels = map_named(lambda name, _: owners[name], tree)
+        transforms: dict[Any, Any] = {
+            name: optax.GradientTransformationExtraArgs(
+                stage.init, _seeing_all(params, getattr(stage, method))
+            )
+            for name, stage in self.stages.items()
+        }
+        return optax.multi_transform(transforms, lambda _: labels)
+
+
+def _shaped_like(params: Tree, grads: Tree) -> Tree:
+    """`grads` in the containers of `params`, which multi_transform's labels have."""
+    if params is None:
+        return grads
+    gradients = pair_up(grads, params, None)
+    return map_named(lambda name, _: gradients[name].grad, params)
+
+
+def _seeing_all(all_params: Tree, update: Callable[..., Any]) -> Any:
+    """`update`, with a `value_fn` that fills in the other towers' parameters."""
+
+    def wrapped(grads: Tree, state: Any, params: Tree = None, **extra: Any) -> Any:
+        if (value_fn := extra.get("value_fn")) is not None:
+
+            @functools.wraps(value_fn)
+            def of_some(some: Tree, **keywords: Any) -> Any:
+                return value_fn(with_leaves(all_params, named_leaves(some)), **keywords)
+
+            extra["value_fn"] = of_some
+        return update(grads, state, params, **extra)
+
+    return wrapped
