@@ -14,7 +14,7 @@ from bridges.trajectories import (
     Array,
     MakeOptimizer,
     Problem,
-    Snapshot,
+    Trajectory,
     build_torch,
     in_precision,
     run_jax,
@@ -113,22 +113,25 @@ Errors = dict[tuple[str, str | None], Array]
 """The error after each step, by (parameter, slot)."""
 
 
-def _errors(run: list[Snapshot], reference: list[Snapshot], start: dict[str, Array]) -> Errors:
+def _errors(run: Trajectory, reference: Trajectory, start: dict[str, Array]) -> Errors:
     """Gaps relative to how far torch moved the parameters, or to the size of that kind of slot."""
     gaps, sizes = {}, dict[str | None, float]()
-    for name, slot in (key for key in run[-1] if key in reference[-1]):
-        key, origin = (name, slot), start[name] if slot is None else 0
-        pairs = [(a[key], b.get(key, a[key])) for a, b in zip(run, reference, strict=True)]
-        if pairs[-1][0].size != pairs[-1][1].size:
-            gaps[key] = np.full(len(run), np.inf)
-            continue
-        gaps[key] = np.array([_largest(a.ravel() - b.ravel()) for a, b in pairs])
-        sizes[slot] = max(sizes.get(slot, 0.0), *(_largest(b - origin) for _, b in pairs))
-    return {key: gap / (sizes.get(key[1]) or 1.0) for key, gap in gaps.items()}
+    for name, slot in (key for key in run if key in reference):
+        ours, theirs = run[name, slot], reference[name, slot]
+        late = len(ours) - len(theirs)
+        same_shape = ours.shape[1:] == theirs.shape[1:]
+        gap = _largest(ours[late:] - theirs) if same_shape else np.full(len(theirs), np.inf)
+        gaps[name, slot] = np.pad(gap, (late, 0))
+        size = _largest(theirs - start[name] if slot is None else theirs).max()
+        sizes[slot] = max(sizes.get(slot, 0.0), size)
+    with np.errstate(invalid="ignore"):
+        return {key: gap / (sizes[key[1]] or 1.0) for key, gap in gaps.items()}
 
 
-def _largest(array: Array) -> float:
-    return float(np.nan_to_num(np.abs(array), nan=np.inf, posinf=np.inf).max(initial=0))
+def _largest(stacked: Array) -> Array:
+    """The largest magnitude at each step. NaN counts as infinite."""
+    magnitudes = np.nan_to_num(np.abs(stacked), nan=np.inf, posinf=np.inf)
+    return magnitudes.max(axis=tuple(range(1, stacked.ndim)), initial=0)
 
 
 def _worst(errors: Errors, slot: str | None) -> float:

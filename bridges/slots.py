@@ -53,9 +53,7 @@ def _moved(name: str, slot: str, value: Any, template: Any, place: Place) -> Any
 
 
 def fill_lbfgs(
-    node: RuleState,
-    state: Mapping[str, Any],
-    params: Sequence[tuple[torch.Tensor, Place | None]],
+    node: RuleState, state: Mapping[str, Any], params: Sequence[tuple[torch.Tensor, Place | None]]
 ) -> RuleState:
     """`node` with L-BFGS's memory, which torch keeps as flat vectors over all of `params`."""
     shared = {key: state.get(key, 0) for key in ("n_iter", "func_evals")}

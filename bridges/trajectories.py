@@ -1,7 +1,9 @@
 """Runs a torch optimizer or an optax transformation on one seeded stream of gradients."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -18,8 +20,8 @@ from jaxoptim.core.state import slots_by_name
 from jaxoptim.core.stock import step
 
 Array: TypeAlias = np.ndarray[Any, Any]
-Snapshot: TypeAlias = dict[tuple[str, str | None], Array]
-"""Values after one step, by (parameter, slot). The parameter itself has the slot None."""
+Trajectory: TypeAlias = dict[tuple[str, str | None], Array]
+"""The values after each step, stacked, by (parameter, slot). The parameter's own slot is None."""
 
 MakeOptimizer: TypeAlias = Callable[[list[torch.nn.Parameter]], Any]
 
@@ -45,29 +47,30 @@ class Problem:
     seed: int
     sparse: bool = False
 
-    def gradients(self) -> Iterator[dict[str, Array]]:
+    @functools.cached_property
+    def gradients(self) -> dict[str, Array]:
+        """All steps' gradients, stacked. They are float32, so both precisions get the same."""
         rng = np.random.default_rng(self.seed)
 
-        def normal(like: Array) -> Array:
-            real, imaginary = rng.standard_normal((2, *like.shape))
-            return real + 1j * imaginary if np.iscomplexobj(like) else real
+        def gradients(name: str, like: Array) -> Array:
+            real, imaginary = rng.standard_normal((2, 1 + self.steps, *like.shape))
+            draws = real + 1j * imaginary if np.iscomplexobj(like) else real
+            rows = (self.steps, *like.shape[:1], *(1 for _ in like.shape[1:]))
+            present = rng.random(rows) >= self.sparse / 3
+            drift, noise = 0.5 * draws[0], draws[1:]
+            return in_precision(self.scales[name] * (drift + noise) * present, np.float32)
 
-        def gradient(name: str, like: Array) -> Array:
-            present = rng.random(like.shape[:1] + (1,) * (like.ndim - 1)) > self.sparse / 3
-            value = self.scales[name] * (drifts[name] + normal(like)) * present
-            return in_precision(value, np.float32)  # Both precisions get the very same numbers.
-
-        drifts = {name: 0.5 * normal(value) for name, value in self.start.items()}
-        for _ in range(self.steps):
-            yield {name: gradient(name, value) for name, value in self.start.items()}
+        return {name: gradients(name, value) for name, value in self.start.items()}
 
     def loss(self, params: dict[str, Any], convert: Callable[[Array], Any]) -> Any:
         """A smooth convex function, in whichever library `convert` makes arrays for."""
-        total = 0.0
+        # Equal curvatures would be a symmetry that rounding breaks, and L-BFGS magnifies that.
+        rng, total = np.random.default_rng(self.seed), 0.0
         for name, start in self.start.items():
-            curvature = np.geomspace(0.01, 1, start.size, dtype=np.float32).reshape(start.shape)
-            squares = (params[name] * params[name].conj()).real
-            total += (convert(curvature) * ((1 + squares) ** 0.5 + 0.1 * squares)).sum()
+            param = params[name]
+            for x in (param.real, param.imag) if np.iscomplexobj(start) else (param,):
+                curvature = np.array(rng.uniform(0.05, 1, start.shape), np.float32)
+                total += (convert(curvature) * ((1 + x * x) ** 0.5 + 0.1 * x * x)).sum()
         return total
 
 
@@ -92,9 +95,10 @@ def build_torch(
     return params, optimizer, scheduler
 
 
-def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> list[Snapshot]:
+def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
     """The parameters and slots after each of torch's steps."""
-    snapshots = []
+    history = collections.defaultdict[tuple[str, str | None], list[Any]](list)
+    grads = {n: torch.from_numpy(in_precision(g, dtype)) for n, g in problem.gradients.items()}
     with _default_dtype(dtype):
         params, optimizer, scheduler = build_torch(make, problem.start, dtype)
         evaluates = isinstance(optimizer, torch.optim.LBFGS)
@@ -105,22 +109,26 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> list[Snapsho
             loss.backward()
             return loss.detach()
 
-        for grads in problem.gradients():
+        for index in range(problem.steps):
             for name, param in params.items():
-                grad = torch.from_numpy(in_precision(grads[name], dtype))
+                grad = grads[name][index]
                 param.grad = grad.to_sparse(1) if problem.sparse else grad
             optimizer.step(closure) if evaluates else optimizer.step()
             if scheduler is not None:
                 scheduler.step()
-            slots = {} if evaluates else {n: optimizer.state.get(p, {}) for n, p in params.items()}
-            snapshots.append(_snapshot(params, slots, to_numpy))
-    return snapshots
+            for name, param in params.items():
+                slots = {} if evaluates else optimizer.state.get(param, {})
+                for slot, value in [*slots.items(), (None, param.data)]:
+                    if isinstance(value, torch.Tensor | int | float):
+                        history[name, slot].append(torch.as_tensor(value).clone())
+    # A slot that torch made late has a shorter history, which ends where the others do.
+    return {key: in_precision(to_numpy(torch.stack(history[key])), np.float64) for key in history}
 
 
 def run_jax(
     tx: optax.GradientTransformation, problem: Problem, tree: Tree, dtype: Any, evaluates: bool
-) -> list[Snapshot]:
-    """The parameters and slots after each jitted step of `tx`, on a tree like `tree`."""
+) -> Trajectory:
+    """The parameters and slots after each compiled step of `tx`, on a tree like `tree`."""
 
     def as_tree(values: dict[str, Array]) -> Tree:
         return map_named(lambda name, _: jnp.asarray(in_precision(values[name], dtype)), tree)
@@ -128,33 +136,27 @@ def run_jax(
     def loss(params: Tree) -> jax.Array:
         return problem.loss(named_leaves(params), jnp.asarray)
 
-    @jax.jit
-    def advance(params: Tree, state: Any, grads: Tree) -> tuple[Tree, Any, Any]:
-        extra = {}
+    def advance(carry: tuple[Tree, Any], grads: Tree) -> tuple[tuple[Tree, Any], Any]:
+        (params, state), extra = carry, {}
         if evaluates:
             value, grads = jax.value_and_grad(loss)(params)
             grads = jax.tree.map(jnp.conj, grads)
             extra = {"value": value, "grad": grads, "value_fn": loss}
         params, state = step(tx, grads, state, params, **extra)
-        return params, state, {} if evaluates else slots_by_name(state)
+        return (params, state), (named_leaves(params), {} if evaluates else slots_by_name(state))
 
-    snapshots = []
+    def run(params: Tree, grads: Tree) -> Any:
+        # A stock optax state may widen its dtypes at the first step, which a scan does not allow.
+        start = params, tx.init(params)
+        after, _ = jax.eval_shape(advance, start, params)
+        start = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), start, after)
+        return jax.lax.scan(advance, start, grads)[1]
+
     with jax.enable_x64(dtype == np.float64):
-        params = as_tree(problem.start)
-        state = tx.init(params)
-        for grads in problem.gradients():
-            params, state, slots = advance(params, state, as_tree(grads))
-            snapshots.append(_snapshot(named_leaves(params), slots, np.asarray))
-    return snapshots
-
-
-def _snapshot(params: dict[str, Any], slots: dict[str, Any], read: Any) -> Snapshot:
-    values = {(n, slot): value for n in slots for slot, value in slots[n].items()}
+        params, slots = jax.jit(run)(as_tree(problem.start), as_tree(problem.gradients))
+    values = {(name, slot): slots[name][slot] for name in slots for slot in slots[name]}
     values |= {(name, None): value for name, value in params.items()}
-    numeric = {
-        key: v for key, v in values.items() if isinstance(v, int | float) or hasattr(v, "shape")
-    }
-    return {key: in_precision(read(value), np.float64) for key, value in numeric.items()}
+    return {key: in_precision(value, np.float64) for key, value in values.items()}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,8 @@ _WILDCARD = re.compile(r"[*?[]")
 def escape(name: str) -> str:
     """The glob that matches `name` and nothing else."""
     escaped = _WILDCARD.sub(r"[\g<0>]", name)
-    return f"[]!]{escaped[1:]}" if name.startswith("!") else escaped
+    # A bare "!" would exclude and "[!]" would negate, so NUL, which no name has, goes before it.
+    return f"[\0!]{escaped[1:]}" if name.startswith("!") else escaped
 
 
 def _matches(glob: str, names: Collection[str]) -> list[str]:

@@ -26,7 +26,7 @@ def update_leaf(
         return _update_rows(rule, k, name, gradient, slots, axes)
     if rule.skips_zero_rows:
         active &= jnp.any(grad != 0, axis=tuple(range(1, jnp.ndim(grad))), keepdims=True)
-    return _update_where(active, rule, k, Leaf(grad, param, slots, axes))
+    return _update(rule, k, Leaf(grad, param, slots, axes, active))
 
 
 def update_dtype(gradient: Gradient) -> Any:
@@ -48,19 +48,13 @@ def _update_rows(
     grad = coalesce(grad, len(table))
     if not rows_suffice:
         dense = grad.to_dense(len(table))
-        return _update_where(active, rule, k, Leaf(dense, table, slots, axes))
+        return _update(rule, k, Leaf(dense, table, slots, axes, active))
     if grad.indices.size == 0:
         return None, slots
     indices = choose(active, grad.indices, len(table))
     some = {slot: read_rows(value, indices) for slot, value in slots.items()}
     update, some = _update(rule, k, Leaf(grad.values, read_rows(table, indices), some, axes))
     return Rows(indices, update), {s: write_rows(slots[s], indices, some[s]) for s in slots}
-
-
-def _update_where(active: Any, rule: Rule, k: Coefficients, leaf: Leaf) -> tuple[jax.Array, Slots]:
-    update, slots = _update(rule, k, leaf)
-    slots = {slot: choose(active, slots[slot], old) for slot, old in leaf.slots.items()}
-    return choose(active, update, no_update(update)), slots
 
 
 def _update(rule: Rule, k: Coefficients, leaf: Leaf) -> tuple[jax.Array, Slots]:
@@ -73,7 +67,8 @@ def _update(rule: Rule, k: Coefficients, leaf: Leaf) -> tuple[jax.Array, Slots]:
 
     def on_part(part: Any) -> tuple[jax.Array, Slots]:
         grad, param, slots = jax.tree.map(part, arrays)
-        return rule.update(Leaf(grad, param, slots, leaf.axes), k)
+        update = rule.update(leaf._replace(grad=grad, param=param, slots=slots), k)
+        return choose(leaf.active, update, no_update(update)), slots
 
     update, slots = on_part(jnp.real)
     if dtype != real:

@@ -13,9 +13,9 @@ from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
 from jaxoptim.core.leaf_update import update_dtype, update_leaf
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
-from jaxoptim.core.numerics import choose, no_update, real_dtype, widened
+from jaxoptim.core.numerics import choose, no_update, once, real_dtype, widened
 from jaxoptim.core.rows import Rows, read_rows, write_rows
-from jaxoptim.core.rule import Rule, Slots, once
+from jaxoptim.core.rule import Rule, Slots
 from jaxoptim.core.stage import Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
 

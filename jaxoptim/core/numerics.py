@@ -5,6 +5,7 @@ they can: float32 holds 0.9999 so coarsely that 1 − β is off by 2e-4.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import jax
@@ -73,6 +74,18 @@ def lerp(start: jax.Array, end: jax.Array, weight: Scalar) -> jax.Array:
 def rms(x: jax.Array) -> jax.Array:
     """The root mean square of all entries."""
     return jnp.sqrt(jnp.mean(x * x))
+
+
+def once(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, with each array computed once instead of being fused into all of its users.
+
+    XLA's CPU back end drops the barrier before it fuses, but it never repeats a division. So
+    each array is also divided by a 1 that the barrier hides from the simplifier.
+    """
+    arrays = {key: value for key, value in values.items() if isinstance(value, jax.Array)}
+    ones = {k: jnp.ones((), x.dtype) for k, x in arrays.items() if x.dtype.kind in "fc"}
+    arrays, ones = jax.lax.optimization_barrier((arrays, ones))
+    return {**values, **arrays, **{key: arrays[key] / one for key, one in ones.items()}}
 
 
 def no_update(like: jax.Array, dtype: Any = None) -> jax.Array:

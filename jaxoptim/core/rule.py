@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxoptim.core.errors import ConfigError, TreeError
 from jaxoptim.core.fields import Checked, Flag, NonNegative
 from jaxoptim.core.layout import Axes
-from jaxoptim.core.numerics import is_constant, is_zero
+from jaxoptim.core.numerics import choose, is_constant, is_zero, once
 
 Slots: TypeAlias = dict[str, jax.Array]
 Coefficients: TypeAlias = Mapping[str, Any]
@@ -22,9 +22,19 @@ class Leaf(NamedTuple):
     """One parameter as a rule sees it: real, and in at least float32."""
 
     grad: jax.Array
-    param: Any  # None unless the rule needs it.
+    param: Any  # It may be None if the rule does not need it.
     slots: Slots
     axes: Axes
+    active: Any = True
+
+    def store(self, slot: str, value: jax.Array) -> jax.Array:
+        """Sets a slot, unless the parameter is inactive, and returns what the slot now holds.
+
+        Go on with the returned value. If later terms read the old slot instead, XLA's CPU back end
+        cannot overwrite it in place, and copies it.
+        """
+        self.slots[slot] = choose(self.active, value, self.slots[slot])
+        return self.slots[slot]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +52,6 @@ class Hyperparameters(Checked):
         values = {field: self._evaluate(field, value, count) for field, value in vars(self).items()}
         if adjust_rate is not None:
             values["learning_rate"] = adjust_rate(values["learning_rate"])
-        # The barrier keeps XLA from evaluating a schedule again inside each parameter's loop.
         return self.replace(**once(values))
 
     def replace(self, **values: Any) -> Self:
@@ -74,12 +83,6 @@ class Hyperparameters(Checked):
                 "give one number."
             )
         return float(value) if is_constant(value) else jnp.asarray(value, float).reshape(())
-
-
-def once(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values`, with the arrays computed once instead of being fused into each of their users."""
-    arrays = {key: value for key, value in values.items() if isinstance(value, jax.Array)}
-    return {**values, **jax.lax.optimization_barrier(arrays)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -125,18 +128,17 @@ class Rule(Hyperparameters, abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
-        """What to add to the parameter, and its new slots. `update` adds the weight decay."""
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        """Stores the new slots and returns what to add to the parameter, weight decay aside."""
 
-    def update(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def update(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         """`step`, with `maximize` and weight decay round it."""
         if self.maximize:
             leaf = leaf._replace(grad=-leaf.grad)
         if is_zero(self.weight_decay):
             return self.step(leaf, k)
         if self.decoupled_weight_decay:
-            update, slots = self.step(leaf, k)
-            return update - self.learning_rate * self.weight_decay * leaf.param, slots
+            return self.step(leaf, k) - self.learning_rate * self.weight_decay * leaf.param
         return self.step(leaf._replace(grad=leaf.grad + self.weight_decay * leaf.param), k)
 
     def needs_params(self) -> bool:

@@ -33,7 +33,9 @@ def step(
     """Returns the new `(params, state)`: `tx.update` and `optax.apply_updates`, by the fastest way.
 
     Under a `Rows` gradient it reads and writes only those rows, where the rule allows. Call it
-    inside `jax.jit` with params and state donated, so that both are updated in place.
+    inside `jax.jit` with params and state donated, so that both are updated in place. The jitted
+    function must take them in the order in which it returns them, because JAX pairs donated
+    buffers by position.
 
     Args:
         tx: Any optax transformation.

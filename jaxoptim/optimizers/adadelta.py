@@ -8,15 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    NonNegative,
-    ScalarOrSchedule,
-    hyper,
-)
+from jaxoptim.core.fields import NonNegative, ScalarOrSchedule, hyper
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+from jaxoptim.core.rule import Coefficients, Leaf, Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,12 +24,12 @@ class Adadelta(Rule):
     def slots(self) -> Mapping[str, Any]:
         return {"square_avg": 0.0, "acc_delta": 0.0}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g, u = leaf.grad, leaf.slots["acc_delta"]
-        v = self.rho * leaf.slots["square_avg"] + (1 - self.rho) * g * g
+        v = leaf.store("square_avg", self.rho * leaf.slots["square_avg"] + (1 - self.rho) * g * g)
         delta = jnp.sqrt(u + self.eps) / jnp.sqrt(v + self.eps) * g
-        u = self.rho * u + (1 - self.rho) * delta * delta
-        return -self.learning_rate * delta, {"square_avg": v, "acc_delta": u}
+        leaf.store("acc_delta", self.rho * u + (1 - self.rho) * delta * delta)
+        return -self.learning_rate * delta
 
 
 @OPTIMIZERS.register("torch", "Adadelta")

@@ -7,20 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    Flag,
-    NonNegative,
-    ScalarOrSchedule,
-    hyper,
-)
+from jaxoptim.core.fields import Flag, NonNegative, ScalarOrSchedule, hyper
 from jaxoptim.core.layout import Axes, Layout
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    as_float,
-    lerp,
-    rms,
-)
+from jaxoptim.core.numerics import as_float, lerp, rms
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
@@ -49,25 +40,22 @@ class Adafactor(Rule):
             "rho": jnp.minimum(self.learning_rate, 1 / jnp.sqrt(as_float(t))),
         }
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         eps = float(jnp.finfo(leaf.grad.dtype).eps) if self.eps is None else self.eps
-        variance, slots = self.variance(leaf, leaf.grad * leaf.grad, k["weight"], eps)
+        variance = self.variance(leaf, leaf.grad * leaf.grad, k["weight"], eps)
         u = leaf.grad / jnp.sqrt(jnp.maximum(variance, eps * eps))
         alpha = k["rho"] * jnp.maximum(self.min_scale, rms(leaf.param))
-        return -alpha / jnp.maximum(1, rms(u) / self.clipping_threshold) * u, slots
+        return -alpha / jnp.maximum(1, rms(u) / self.clipping_threshold) * u
 
-    def variance(
-        self, leaf: Leaf, squares: jax.Array, weight: jax.Array, floor: Any
-    ) -> tuple[jax.Array, Slots]:
+    def variance(self, leaf: Leaf, squares: jax.Array, weight: jax.Array, floor: Any) -> jax.Array:
         """The moving average of `squares`, factored over torch's last two axes if it has two."""
         if squares.ndim < 2:
-            variance = lerp(leaf.slots["variance"], squares, weight)
-            return variance, {"variance": variance}
+            return leaf.store("variance", lerp(leaf.slots["variance"], squares, weight))
         *_, down, across = leaf.axes
         row = lerp(leaf.slots["row_var"], squares.mean(across, keepdims=True), weight)
         col = lerp(leaf.slots["col_var"], squares.mean(down, keepdims=True), weight)
-        relative_row = row / jnp.maximum(row.mean(down, keepdims=True), floor)
-        return relative_row * col, {"row_var": row, "col_var": col}
+        row, col = leaf.store("row_var", row), leaf.store("col_var", col)
+        return row / jnp.maximum(row.mean(down, keepdims=True), floor) * col
 
     def needs_params(self) -> bool:
         return True

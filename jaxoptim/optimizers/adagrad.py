@@ -8,16 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    NonNegative,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import NonNegative, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    as_float,
-    is_zero,
-)
+from jaxoptim.core.numerics import as_float, is_zero
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
@@ -35,10 +29,10 @@ class Adagrad(Rule):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         return {"step_size": self.learning_rate / (1 + as_float(t - 1) * self.lr_decay)}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g = leaf.grad
-        total = leaf.slots["sum"] + g * g
-        return -k["step_size"] * g / (jnp.sqrt(total) + self.eps), {"sum": total}
+        total = leaf.store("sum", leaf.slots["sum"] + g * g)
+        return -k["step_size"] * g / (jnp.sqrt(total) + self.eps)
 
     def rows_suffice(self) -> bool | None:
         return True if is_zero(self.weight_decay) else None

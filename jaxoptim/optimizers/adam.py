@@ -8,19 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    Beta,
-    Flag,
-    NonNegative,
-    Positive,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import Beta, Flag, NonNegative, Positive, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    bias_correction,
-    lerp,
-)
+from jaxoptim.core.numerics import bias_correction, lerp
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
@@ -37,10 +28,12 @@ class Moments(Rule):
         return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
 
     def moments(self, leaf: Leaf) -> tuple[jax.Array, jax.Array]:
-        g = leaf.grad
-        m = lerp(leaf.slots["exp_avg"], g, 1 - self.b1)
-        v = self.b2 * leaf.slots["exp_avg_sq"] + (1 - self.b2) * g * g
-        return m, v
+        m = lerp(leaf.slots["exp_avg"], leaf.grad, 1 - self.b1)
+        v = self.second_moment(leaf.slots["exp_avg_sq"], leaf.grad)
+        return leaf.store("exp_avg", m), leaf.store("exp_avg_sq", v)
+
+    def second_moment(self, v: jax.Array, g: jax.Array) -> jax.Array:
+        return self.b2 * v + (1 - self.b2) * g * g
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,12 +53,11 @@ class Adam(Moments):
             "eps": self.eps if self.eps_before_correction else self.eps * root_c2,
         }
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         m, v = self.moments(leaf)
-        slots = {"exp_avg": m, "exp_avg_sq": v}
         if self.amsgrad:
-            v = slots["max_exp_avg_sq"] = jnp.maximum(leaf.slots["max_exp_avg_sq"], v)
-        return -k["step_size"] * m / (jnp.sqrt(v) + k["eps"]), slots
+            v = leaf.store("max_exp_avg_sq", jnp.maximum(leaf.slots["max_exp_avg_sq"], v))
+        return -k["step_size"] * m / (jnp.sqrt(v) + k["eps"])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +67,9 @@ class SparseAdam(Adam):
     learning_rate: Positive
     eps: Positive
     eps_before_correction: Flag = True
+
+    def second_moment(self, v: jax.Array, g: jax.Array) -> jax.Array:
+        return lerp(v, g * g, 1 - self.b2)  # The same average, rounded as torch rounds it here.
 
     def rows_suffice(self) -> bool:
         return True

@@ -8,17 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    Beta,
-    NonNegative,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import Beta, NonNegative, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    bias_correction,
-    lerp,
-)
+from jaxoptim.core.numerics import bias_correction, lerp
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
@@ -36,10 +29,10 @@ class Adamax(Rule):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         return {"step_size": self.learning_rate / bias_correction(self.b1, t)}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
-        m = lerp(leaf.slots["exp_avg"], leaf.grad, 1 - self.b1)
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        m = leaf.store("exp_avg", lerp(leaf.slots["exp_avg"], leaf.grad, 1 - self.b1))
         u = jnp.maximum(self.b2 * leaf.slots["exp_inf"], jnp.abs(leaf.grad) + self.eps)
-        return -k["step_size"] * m / u, {"exp_avg": m, "exp_inf": u}
+        return -k["step_size"] * m / leaf.store("exp_inf", u)
 
 
 @OPTIMIZERS.register("torch", "Adamax", betas=("b1", "b2"))

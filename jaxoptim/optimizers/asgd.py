@@ -9,18 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxoptim.core.errors import TreeError
-from jaxoptim.core.fields import (
-    Real,
-    ScalarOrSchedule,
-    hyper,
-)
+from jaxoptim.core.fields import Real, ScalarOrSchedule, hyper
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.names import Tree, map_named
-from jaxoptim.core.numerics import (
-    as_float,
-    lerp,
-)
+from jaxoptim.core.numerics import as_float, choose, lerp, no_update
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 from jaxoptim.core.state import slots_by_name
@@ -49,9 +42,12 @@ class ASGD(Rule):
             "mu": 1 / jnp.maximum(1, as_float(t) - self.t0),
         }
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         update = -k["rate"] * (leaf.grad + self.lambd * leaf.param)
-        return update, {"ax": lerp(leaf.slots["ax"], leaf.param + update, k["weight"])}
+        # The very expression that becomes the new θ, so that XLA need not keep the old one.
+        moved = leaf.param + choose(leaf.active, update, no_update(update))
+        leaf.store("ax", lerp(leaf.slots["ax"], moved, k["weight"]))
+        return update
 
     def needs_params(self) -> bool:
         return True

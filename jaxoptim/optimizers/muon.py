@@ -11,21 +11,13 @@ import optax
 from pydantic import Field
 
 from jaxoptim.core.errors import TreeError
-from jaxoptim.core.fields import (
-    Count,
-    Flag,
-    NonNegative,
-    Real,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import Count, Flag, NonNegative, Real, ScalarOrSchedule
 from jaxoptim.core.layout import Layout
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    lerp,
-)
+from jaxoptim.core.numerics import lerp
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+from jaxoptim.core.rule import Coefficients, Leaf, Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,8 +35,9 @@ class Muon(Rule):
     def slots(self) -> Mapping[str, Any]:
         return {"momentum_buffer": 0.0}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         buffer = lerp(leaf.slots["momentum_buffer"], leaf.grad, 1 - self.beta)
+        buffer = leaf.store("momentum_buffer", buffer)
         direction = lerp(leaf.grad, buffer, self.beta) if self.nesterov else buffer
         rows, columns = (direction.shape[axis] for axis in leaf.axes)
         # torch iterates on the wide side. For a square matrix, that choice shows in the rounding.
@@ -54,8 +47,7 @@ class Muon(Rule):
             gain = 0.2 * math.sqrt(max(rows, columns))
         else:
             gain = math.sqrt(max(1, rows / columns))
-        update = -self.learning_rate * gain * orthogonal.astype(buffer.dtype)
-        return update, {"momentum_buffer": buffer}
+        return -self.learning_rate * gain * orthogonal.astype(buffer.dtype)
 
     def newton_schulz(self, x: jax.Array) -> jax.Array:
         """Pushes the singular values of a wide matrix towards 1, rounding where torch does."""

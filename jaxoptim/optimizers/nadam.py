@@ -8,17 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    NonNegative,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import NonNegative, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    as_float,
-    bias_correction,
-    power,
-)
+from jaxoptim.core.numerics import as_float, bias_correction, power
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Slots
 from jaxoptim.optimizers.adam import Moments
@@ -46,10 +39,10 @@ class NAdam(Moments):
     def mu(self, t: jax.Array) -> jax.Array:
         return self.b1 * (1 - 0.5 * power(0.96, t * self.momentum_decay))
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         m, v = self.moments(leaf)
         ahead = k["of_grad"] * leaf.grad + k["of_momentum"] * m
-        return -ahead / (jnp.sqrt(v) + k["eps"]), {"exp_avg": m, "exp_avg_sq": v}
+        return -ahead / (jnp.sqrt(v) + k["eps"])
 
 
 @OPTIMIZERS.register("torch", "NAdam", betas=("b1", "b2"))

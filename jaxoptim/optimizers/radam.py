@@ -7,16 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    as_float,
-    bias_correction,
-    log,
-)
+from jaxoptim.core.numerics import as_float, bias_correction, log
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Slots
 from jaxoptim.optimizers.adam import Moments
@@ -57,10 +51,10 @@ class RAdam(Moments):
             "step_size": self.learning_rate * scale / bias_correction(self.b1, t),
         }
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         m, v = self.moments(leaf)
         denominator = jnp.where(k["rectified"], jnp.sqrt(v) + self.eps, 1)
-        return -k["step_size"] * m / denominator, {"exp_avg": m, "exp_avg_sq": v}
+        return -k["step_size"] * m / denominator
 
 
 def _variance_term(rho: jax.Array) -> jax.Array:

@@ -8,20 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    Flag,
-    NonNegative,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import Flag, NonNegative, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    choose,
-    is_zero,
-    lerp,
-)
+from jaxoptim.core.numerics import choose, is_zero, lerp
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+from jaxoptim.core.rule import Coefficients, Leaf, Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,19 +32,18 @@ class RMSprop(Rule):
         }
         return {slot: 0.0 for slot in used if used[slot]}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
-        g, old = leaf.grad, leaf.slots
-        v = self.decay * old["square_avg"] + (1 - self.decay) * g * g
-        slots = {"square_avg": v}
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        g, slots = leaf.grad, leaf.slots
+        v = leaf.store("square_avg", self.decay * slots["square_avg"] + (1 - self.decay) * g * g)
         if self.centered:
-            mean = slots["grad_avg"] = lerp(old["grad_avg"], g, 1 - self.decay)
-            v = v - mean * mean
+            v -= leaf.store("grad_avg", lerp(slots["grad_avg"], g, 1 - self.decay)) ** 2
         direction = g / (jnp.sqrt(v) + self.eps)
-        if "momentum_buffer" in old:
-            direction = self.momentum * old["momentum_buffer"] + direction
-            # A schedule may pass through 0, where torch skips the buffer.
-            slots["momentum_buffer"] = choose(self.momentum > 0, direction, old["momentum_buffer"])
-        return -self.learning_rate * direction, slots
+        if "momentum_buffer" in slots:
+            b = slots["momentum_buffer"]
+            moving = self.momentum > 0  # A schedule may pass through 0, where torch skips b.
+            b = leaf.store("momentum_buffer", choose(moving, self.momentum * b + direction, b))
+            direction = choose(moving, b, direction)
+        return -self.learning_rate * direction
 
 
 @OPTIMIZERS.register("torch", "RMSprop", alpha="decay")

@@ -8,11 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    Real,
-    ScalarOrSchedule,
-    hyper,
-)
+from jaxoptim.core.fields import Real, ScalarOrSchedule, hyper
 from jaxoptim.core.lift import lift
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
@@ -32,22 +28,22 @@ class Rprop(Rule):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         return {"first": t == 1}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         # Two signs, because XLA flushes the product of two tiny gradients to zero.
         agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.slots["prev"])
         size = jnp.where(k["first"], self.learning_rate, leaf.slots["step_size"])
-        size = jnp.where(agreement > 0, size * self.eta_plus, size)
-        size = jnp.where(agreement < 0, size * self.eta_minus, size)
-        size = jnp.clip(size, self.min_step_size, self.max_step_size)
-        g = jnp.where(agreement < 0, 0, leaf.grad)
-        return -jnp.sign(g) * size, {"prev": g, "step_size": size}
+        size *= jnp.where(agreement > 0, self.eta_plus, jnp.where(agreement < 0, self.eta_minus, 1))
+        # XLA's CPU back end copies both slots unless the clip is a `where` and `prev` reads `size`.
+        size = jnp.maximum(size, self.min_step_size)
+        size = leaf.store(
+            "step_size", jnp.where(size > self.max_step_size, self.max_step_size, size)
+        )
+        g = leaf.store("prev", jnp.where((agreement < 0) | jnp.isnan(size), 0, leaf.grad))
+        return -jnp.sign(g) * size
 
 
 @OPTIMIZERS.register(
-    "torch",
-    "Rprop",
-    etas=("eta_minus", "eta_plus"),
-    step_sizes=("min_step_size", "max_step_size"),
+    "torch", "Rprop", etas=("eta_minus", "eta_plus"), step_sizes=("min_step_size", "max_step_size")
 )
 def rprop(
     learning_rate: ScalarOrSchedule = 1e-2,

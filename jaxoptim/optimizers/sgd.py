@@ -8,20 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import (
-    FieldError,
-    Flag,
-    NonNegative,
-    Real,
-    ScalarOrSchedule,
-)
+from jaxoptim.core.fields import FieldError, Flag, NonNegative, Real, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import (
-    choose,
-    is_constant,
-    is_zero,
-)
+from jaxoptim.core.numerics import choose, is_constant, is_zero
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
@@ -49,16 +39,15 @@ class SGD(Rule):
             "gain": jnp.where(t == 1, 1.0, 1 - self.dampening),
         }
 
-    def step(self, leaf: Leaf, k: Coefficients) -> tuple[jax.Array, Slots]:
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g = leaf.grad
         if not leaf.slots:
-            return -self.learning_rate * g, {}
+            return -self.learning_rate * g
         old = leaf.slots["momentum_buffer"]
-        buffer = self.momentum * old + k["gain"] * g
-        direction = g + self.momentum * buffer if self.nesterov else buffer
         moving = self.momentum != 0  # A schedule may pass through 0, where torch skips the buffer.
-        update = -self.learning_rate * choose(moving, direction, g)
-        return update, {"momentum_buffer": choose(moving, buffer, old)}
+        b = leaf.store("momentum_buffer", choose(moving, self.momentum * old + k["gain"] * g, old))
+        direction = g + self.momentum * b if self.nesterov else b
+        return -self.learning_rate * choose(moving, direction, g)
 
     def rows_suffice(self) -> bool | None:
         return is_zero(self.momentum) if is_zero(self.weight_decay) else None

@@ -8,13 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import (
-    AS_TUPLE,
-    Count,
-    FieldError,
-    ScalarOrSchedule,
-    checked,
-)
+from jaxoptim.core.fields import AS_TUPLE, Count, FieldError, ScalarOrSchedule, checked
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import LAST_STEP, Array, Namespace, Schedule
 from jaxoptim.schedules.cosine import CosineAnnealing

@@ -11,11 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import (
-    NonNegativeNumber,
-    Number,
-    checked,
-)
+from jaxoptim.core.fields import NonNegativeNumber, Number, checked
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import Array, Namespace, Schedule
 from jaxoptim.schedules.clock import as_float

@@ -4,19 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated
 
-from jaxoptim.core.fields import (
-    AS_TUPLE,
-    Count,
-    NonNegativeNumber,
-    PositiveCount,
-)
+from jaxoptim.core.fields import AS_TUPLE, Count, NonNegativeNumber, PositiveCount
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import Array, Namespace, Schedule
-from jaxoptim.schedules.clock import (
-    cycles,
-    how_many_reached,
-    power,
-)
+from jaxoptim.schedules.clock import cycles, how_many_reached, power
 
 
 @SCHEDULES.register("torch", "StepLR")

@@ -3,12 +3,7 @@
 import dataclasses
 from typing import Annotated
 
-from jaxoptim.core.fields import (
-    Count,
-    NonNegativeNumber,
-    PositiveCount,
-    number,
-)
+from jaxoptim.core.fields import Count, NonNegativeNumber, PositiveCount, number
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import Array, Namespace, Schedule
 from jaxoptim.schedules.clock import progress, reached

@@ -2,10 +2,7 @@
 
 import dataclasses
 
-from jaxoptim.core.fields import (
-    Number,
-    PositiveCount,
-)
+from jaxoptim.core.fields import Number, PositiveCount
 from jaxoptim.schedules.base import Array, Namespace, Schedule
 from jaxoptim.schedules.clock import cycles
 

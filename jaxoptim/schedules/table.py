@@ -8,11 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import (
-    AS_TUPLE,
-    Count,
-    Number,
-)
+from jaxoptim.core.fields import AS_TUPLE, Count, Number
 from jaxoptim.schedules.base import Array, Namespace, Schedule
 
 

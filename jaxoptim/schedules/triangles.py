@@ -5,13 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import (
-    FieldError,
-    Flag,
-    NonNegativeNumber,
-    Number,
-    PositiveNumber,
-)
+from jaxoptim.core.fields import FieldError, Flag, NonNegativeNumber, Number, PositiveNumber
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import Array, Namespace, Schedule
 from jaxoptim.schedules.clock import as_float, cycles, reached, since
