@@ -9,9 +9,15 @@ from torch import nn
 
 from jaxoptim.core.errors import MigrationError
 
-Layer: TypeAlias = Literal["linear", "conv", "embedding", "norm", "other"]
+Layer: TypeAlias = Literal["linear", "conv", "embedding", "norm", "other", "unknown"]
+
+
+class Skeleton(nn.Module):
+    """Holds a checkpoint's tensors under their names, where the layer's type is unknown."""
+
 
 _LAYERS: dict[Layer, tuple[type[nn.Module], ...]] = {
+    "unknown": (Skeleton,),
     "linear": (nn.Linear,),
     "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
     "embedding": (nn.Embedding, nn.EmbeddingBag),
