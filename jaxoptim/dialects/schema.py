@@ -1,0 +1,229 @@
+"""What the schemas of all dialects are made of, and the errors that name a key's path.
+
+class Warmup(Section):
+    steps: Count
+    unit: Annotated[str, one_of("batch", "epoch")] = "batch"
+
+warmup = parse(Warmup, config["warmup"], at=("warmup",))
+"""
+
+import contextlib
+import inspect
+import math
+import os
+import re
+import typing
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from jaxoptim.core.errors import ConfigError, suggestion
+from jaxoptim.core.fields import FieldError
+
+KeyPath: TypeAlias = tuple[str | int, ...]
+_T = TypeVar("_T")
+_NUMERAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf(inity)?|\.?nan)")
+
+
+class UnusedKeyWarning(UserWarning):
+    """A config holds a key that its own stack would not use either."""
+
+
+class Section(pydantic.BaseModel):
+    """A mapping in a config. An unknown key is an error that suggests a near one."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and cls.model_config.get("extra") == "forbid":
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in data:
+                if key not in known:
+                    raise _UnknownKeyError(key, known)
+        return data
+
+
+class OpenSection(Section):
+    """A mapping that also holds keys for other parts of its stack. They are in `model_extra`."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+
+class _UnknownKeyError(ValueError):
+    def __init__(self, key: Any, known: list[str]) -> None:
+        super().__init__(f"is an unknown key. {suggestion(str(key), known)}")
+        self.key = key
+
+
+def unquoted(value: Any) -> Any:
+    """`value` with numerals in strings, such as "3e-4", as numbers, in lists and mappings too."""
+    if isinstance(value, Mapping):
+        return {key: unquoted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [unquoted(item) for item in value]
+    if isinstance(value, str) and _NUMERAL.fullmatch(text := value.strip().lower()):
+        text = text.replace("_", "").replace(".inf", "inf").replace(".nan", "nan")
+        return int(text) if text.lstrip("+-").isdigit() and len(text) < 100 else float(text)
+    return value
+
+
+def _as_number(value: Any) -> Any:
+    number = value.item() if getattr(value, "size", None) == 1 else unquoted(value)
+    if isinstance(number, bool) or not isinstance(number, int | float) or number != number:
+        raise ValueError("should be a number")
+    return number
+
+
+def _as_integer(value: Any) -> int:
+    number = _as_number(value)
+    if abs(number) == math.inf or number != int(number):
+        raise ValueError("should be a whole number")
+    return int(number)
+
+
+def real(allow_inf: bool = False, **bounds: Any) -> Any:
+    """Metadata for a number that may be quoted: `Annotated[float, real(ge=0, lt=1)]`."""
+    return _Steps(Field(allow_inf_nan=allow_inf, **bounds), BeforeValidator(_as_number))
+
+
+def whole(**bounds: Any) -> Any:
+    """Metadata for an integer that may be written `2e4` or quoted: `Annotated[int, whole()]`."""
+    return _Steps(Field(**bounds), BeforeValidator(_as_integer))
+
+
+class _Steps:
+    """Metadata that stands for several others."""
+
+    def __init__(self, *metadata: Any) -> None:
+        self._metadata = metadata
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return handler.generate_schema(Annotated[(source, *self._metadata)])
+
+
+def canonical(name: Any, choices: Iterable[str]) -> str:
+    """The choice that `name` spells in any letter case. If none, a `ValueError` for a validator."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if not isinstance(name, str) or name.strip().lower() not in by_lower:
+        near = suggestion(str(name)[:80], by_lower.values())
+        raise ValueError(f"has the unknown name {name!r:.80}. {near}")
+    return by_lower[name.strip().lower()]
+
+
+def one_of(*choices: str) -> Any:
+    """Metadata for a name in any letter case, which comes out spelt as in `choices`."""
+    return BeforeValidator(lambda name: canonical(name, choices))
+
+
+Real: TypeAlias = Annotated[float, real()]
+NonNegative: TypeAlias = Annotated[float, real(ge=0)]
+Positive: TypeAlias = Annotated[float, real(gt=0)]
+Fraction: TypeAlias = Annotated[float, real(ge=0, le=1)]
+Beta: TypeAlias = Annotated[float, real(ge=0, lt=1)]
+Integer: TypeAlias = Annotated[int, whole()]
+Count: TypeAlias = Annotated[int, whole(ge=0)]
+PositiveCount: TypeAlias = Annotated[int, whole(ge=1)]
+Flag: TypeAlias = bool
+"""pydantic also takes 0, 1, "true", "False", "yes" and "off" for one."""
+
+
+def spell(path: Iterable[str | int]) -> str:
+    """A key's path as people write it: `optimizer.learning_rate[1].scheduler`."""
+    parts = (f"[{key}]" if isinstance(key, int) else f".{key!s:.80}" for key in path)
+    return "".join(parts).removeprefix(".") or "The config"
+
+
+def error_at(path: KeyPath, complaint: str) -> ConfigError:
+    """The error for a key. `complaint` goes on from its path: "should be above 0, but is -1"."""
+    return ConfigError(f"{spell(path)} {complaint}{'' if complaint[-1] in '.?' else '.'}")
+
+
+@typing.overload
+def parse(schema: type[_T], value: Any, at: KeyPath = ()) -> _T: ...
+@typing.overload
+def parse(schema: Any, value: Any, at: KeyPath = ()) -> Any: ...
+def parse(schema: Any, value: Any, at: KeyPath = ()) -> Any:
+    """`value`, which stands at the path `at`, as a `Section` or any other type.
+
+    A validator complains with a `ValueError` whose text goes on from the key's path.
+
+    Raises:
+        ConfigError: With the path of the first bad key, and a near name if it is misspelt.
+    """
+    try:
+        return pydantic.TypeAdapter(schema).validate_python(value)
+    except pydantic.ValidationError as error:
+        # Of the members of a union, the one that got furthest is the one that was meant.
+        located = [(_path_in(value, problem), problem) for problem in error.errors()]
+        first = located[0][0]
+        rivals = (pair for pair in located if pair[0][: len(first)] == first)
+        path, problem = max(rivals, key=lambda pair: len(pair[0]))
+        raise error_at((*at, *path), _complaint(problem)) from None
+
+
+def _path_in(value: Any, problem: Any) -> KeyPath:
+    """pydantic's location without the labels that it gives to the members of a union."""
+    path = []
+    for key in problem["loc"]:
+        in_list = isinstance(value, list | tuple) and isinstance(key, int) and key < len(value)
+        if in_list or (isinstance(value, Mapping) and key in value):
+            path.append(key)
+            value = value[key]
+    if problem["type"] == "missing":
+        path.append(problem["loc"][-1])
+    if isinstance(cause := problem.get("ctx", {}).get("error"), _UnknownKeyError):
+        path.append(cause.key)
+    return tuple(path)
+
+
+def _complaint(problem: Any) -> str:
+    if problem["type"] == "missing":
+        return "is missing. Add it"
+    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] in ("model_type", "dict_type"):
+        text = "should be a mapping"
+    text = re.sub(r"^(List|Tuple|String|Dictionary) should", "should", text)
+    text = text.replace(" after validation", "")
+    return text if text[-1] in ".?" else f"{text}, but is {problem['input']!r:.80}"
+
+
+@contextlib.contextmanager
+def located(*path: str | int) -> Iterator[None]:
+    """Adds a path to the errors of optimizers, schedules and groups built from that section."""
+    try:
+        yield
+    except FieldError as error:
+        raise error_at((*path, error.field), error.complaint) from None
+    except ConfigError as error:
+        if not path or str(error).startswith(spell(path)):
+            raise
+        raise ConfigError(f"{spell(path)}: {error}") from None
+
+
+def require_fact(value: _T | None, fact: str, needed_by: KeyPath) -> _T:
+    """`value`, or the error that asks for the fact which the key at `needed_by` depends on."""
+    if value is None:
+        flag = fact.replace("_", "-")
+        way_out = f"Pass {fact}=... (on the command line, --{flag})"
+        raise error_at(needed_by, f"depends on {fact}, which only the run knows. {way_out}")
+    return value
+
+
+def warn_unused(path: KeyPath, known: Iterable[str] = ()) -> None:
+    """Warns that the key at `path` has no effect, and suggests a near one among `known`."""
+    near = suggestion(str(path[-1]), known)
+    message = f"{spell(path)} is not used.{f' {near}' if near.startswith('Did') else ''}"
+    warnings.warn(message, UnusedKeyWarning, stacklevel=_first_foreign_frame())
+
+
+def _first_foreign_frame() -> int:
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level
