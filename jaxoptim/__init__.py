@@ -25,16 +25,25 @@ from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules.by_name import schedule
 from jaxoptim.training.linen_glue import TrainState
 from jaxoptim.training.run import Run
+from jaxoptim.transforms.accumulation import Accumulation, accumulate
 from jaxoptim.transforms.clipping import clip_grad_norm, clip_grad_value
 from jaxoptim.transforms.frozen import frozen
+from jaxoptim.transforms.guard import guard, scale_loss
+from jaxoptim.transforms.loss_scale import LossScale
+from jaxoptim.transforms.masters import master_weights
 from jaxoptim.transforms.plateau import Plateau, reduce_on_plateau, report_metric
+from jaxoptim.transforms.readout import metrics
+from jaxoptim.transforms.slow_weights import Lookahead, lookahead
 from jaxoptim.transforms.tower_table import print_towers
 from jaxoptim.transforms.towers import towers
 
 __all__ = [
+    "Accumulation",
     "ConfigError",
     "Group",
     "JaxoptimError",
+    "Lookahead",
+    "LossScale",
     "MigrationError",
     "Plateau",
     "Recipe",
@@ -42,6 +51,7 @@ __all__ = [
     "Run",
     "TrainState",
     "TreeError",
+    "accumulate",
     "adadelta",
     "adafactor",
     "adagrad",
@@ -53,8 +63,12 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
     "frozen",
+    "guard",
     "has_gradient",
     "lbfgs",
+    "lookahead",
+    "master_weights",
+    "metrics",
     "muon",
     "nadam",
     "optimizer",
@@ -64,6 +78,7 @@ __all__ = [
     "report_metric",
     "rmsprop",
     "rprop",
+    "scale_loss",
     "schedule",
     "schedules",
     "sgd",

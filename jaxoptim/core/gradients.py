@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxoptim.core import masks
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, map_named, named_leaves, names_where, nearest_in
+from jaxoptim.core.numerics import both
 from jaxoptim.core.rows import Rows, check_rows
 
 
@@ -26,7 +27,9 @@ class Gradient(NamedTuple):
         return grad if self.active is True else jnp.where(self.active, grad, 0)
 
 
-def pair_up(grads: Tree, params: Tree, active: masks.Mask) -> dict[str, Gradient]:
+def pair_up(
+    grads: Tree, params: Tree, active: masks.Mask, proceed: Any = True
+) -> dict[str, Gradient]:
     """Each parameter's `Gradient`, by name. Raises where the trees do not fit."""
     by_name = named_leaves(grads)
     tables = dict.fromkeys(by_name) if params is None else named_leaves(params)
@@ -39,7 +42,7 @@ def pair_up(grads: Tree, params: Tree, active: masks.Mask) -> dict[str, Gradient
             "or use active=."
         )
     flags = masks.resolve(active, grads if params is None else params, "active")
-    return {name: _checked(name, by_name.get(name), tables[name], flags[name]) for name in tables}
+    return {n: _checked(n, by_name.get(n), tables[n], both(flags[n], proceed)) for n in tables}
 
 
 def _checked(name: str, grad: Any, param: Any, active: Any) -> Gradient:

@@ -66,13 +66,13 @@ class _Lifted(Stage):
         masks.resolve_static(self.mask, params, "mask")  # A bad mask fails here, not at step 1.
         axes = resolve_axes(self.layout, params)
         count = jnp.zeros((), jnp.int32)
+        dtype = real_dtype(*map(jnp.result_type, leaves.values()))
 
         def full_size(start: Any) -> Tree:
             start = start(count) if callable(start) else start
             return jax.tree.map(lambda param: slot_like(param, start), params)
 
         def scalars() -> Slots:
-            dtype = real_dtype(*map(jnp.result_type, leaves.values()))
             starts = self.rule.scalar_slots().items()
             vectors = {slot: jnp.full(len(leaves), start, dtype) for slot, start in starts}
             return {"step": jnp.zeros(len(leaves), jnp.int32), **vectors}
@@ -87,6 +87,7 @@ class _Lifted(Stage):
             scalars=unless_empty(params, scalars),
             local=unless_empty(params, local),
             shared={},
+            rate=self.rule.first_rate(dtype),
         )
 
     def update(
@@ -120,16 +121,10 @@ class _Lifted(Stage):
         return map_named(moved, params), state
 
     def _advance(
-        self,
-        grads: Tree,
-        state: RuleState,
-        params: Tree,
-        active: masks.Mask = None,
-        adjust_rate: Any = None,
-        **_: Any,
+        self, grads: Tree, state: RuleState, params: Tree, /, **extra: Any
     ) -> tuple[dict[str, Gradient], dict[str, Any], RuleState]:
         """Each parameter's gradient and update, and the new state."""
-        gradients = pair_up(grads, params, active)
+        gradients = pair_up(grads, params, extra.get("active"), extra.get("proceed", True))
         check_state(state, self.rule.name, self.rule.slots(), gradients)
         count = jnp.asarray(optax.safe_increment(state.count))
         if not gradients:
@@ -138,7 +133,7 @@ class _Lifted(Stage):
         decays = masks.resolve_static(self.mask, tree, "mask")
         axes = resolve_axes(self.layout, tree)
 
-        rule = self.rule.at(state.count, adjust_rate)
+        rule = self.rule.at(state.count, **extra)
         without_decay = rule.replace(weight_decay=0.0)
         t = jnp.asarray(optax.safe_increment(state.scalars["step"]))
         k = once(rule.coefficients(t, state.scalars))
@@ -167,7 +162,8 @@ class _Lifted(Stage):
             for slot, old in state.scalars.items()
         }
         trees = {slot: with_leaves(tree, full_size[slot]) for slot, tree in state.full_size.items()}
-        return gradients, changes, RuleState(count, {rule.name: trees}, scalars, local, {})
+        rate = jnp.asarray(rule.learning_rate, state.rate.dtype)
+        return gradients, changes, RuleState(count, {rule.name: trees}, scalars, local, {}, rate)
 
 
 def _stack(flags: list[Any]) -> Any:

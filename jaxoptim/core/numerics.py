@@ -48,6 +48,19 @@ def choose(condition: Any, if_true: Any, if_false: Any) -> Any:
     return jnp.where(condition, if_true, if_false)
 
 
+def both(a: Any, b: Any) -> Any:
+    """Logical and, which stays a Python bool where one of the two settles it."""
+    if isinstance(a, bool):
+        return b if a else False
+    return both(b, a) if isinstance(b, bool) else a & b
+
+
+def cast_like(value: Any, like: Any) -> Any:
+    """`value` in the dtype of `like`. Random keys, which cannot be cast, already have it."""
+    same = getattr(value, "dtype", None) == getattr(like, "dtype", None)
+    return value if same else jnp.asarray(value, jnp.result_type(like))
+
+
 def log(value: Scalar) -> Scalar:
     """The logarithm, in float64 for a constant. It is −inf at 0."""
     if is_constant(value):

@@ -44,15 +44,28 @@ class Hyperparameters(Checked):
     name: ClassVar[str]
     learning_rate: NonNegative
 
-    def at(self, count: jax.Array, adjust_rate: Callable[[Any], Any] | None = None) -> Self:
+    def at(
+        self,
+        count: jax.Array,
+        /,
+        clock: jax.Array | None = None,
+        adjust_rate: Callable[[Any], Any] | None = None,
+        **_: Any,
+    ) -> Self:
         """These settings with each schedule replaced by its value at `count`.
 
-        `adjust_rate` is the extra argument through which a wrapper changes the learning rate.
+        It takes an update's extra arguments, of which `Stage` describes the two that matter here.
         """
+        count = count if clock is None else clock
         values = {field: self._evaluate(field, value, count) for field, value in vars(self).items()}
         if adjust_rate is not None:
             values["learning_rate"] = adjust_rate(values["learning_rate"])
         return self.replace(**once(values))
+
+    def first_rate(self, dtype: Any) -> jax.Array:
+        """The learning rate of the first update."""
+        rate = self._evaluate("learning_rate", self.learning_rate, jnp.zeros((), jnp.int32))
+        return jnp.array(rate, dtype)
 
     def replace(self, **values: Any) -> Self:
         """A copy with other values. It is not checked: a schedule may leave the bounds."""

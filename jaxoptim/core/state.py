@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
+from jaxoptim.core.numerics import cast_like, choose
 
 _State = TypeVar("_State")
 
@@ -23,6 +25,7 @@ class RuleState(NamedTuple):
             In a tree like params, scalars would inherit a sharding that cannot fit them.
         local: `{parameter: {slot: array}}` for slots of other shapes. It lists every parameter.
         shared: `{slot: array}` for what belongs to all parameters together.
+        rate: The learning rate of the last update, for logs. No update reads it.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -30,6 +33,7 @@ class RuleState(NamedTuple):
     scalars: Any
     local: Any
     shared: Any
+    rate: jax.Array
 
     @property
     def names(self) -> list[str]:
@@ -82,10 +86,28 @@ def map_states(function: Callable[[_State], Any], state: Tree, kind: type[_State
     )
 
 
+def frozen_names(state: Tree) -> set[str]:
+    """The parameters that `frozen()` serves in `state`."""
+    return {name for node in find_states(state, FrozenState) for name in node.names}
+
+
+def hold_unless(proceed: Any, new: Tree, old: Tree) -> Tree:
+    """`new`, or else `old` with only the schedules' clocks of `new`. It has `old`'s dtypes."""
+
+    def hold(new: Any, old: Any) -> Any:
+        if isinstance(new, optax.ScaleByScheduleState):
+            return new
+        held = jax.tree.map(lambda a, b: cast_like(choose(proceed, a, b), b), new, old)
+        return held._replace(count=new.count, rate=new.rate) if isinstance(new, RuleState) else held
+
+    clocks = RuleState | optax.ScaleByScheduleState
+    return jax.tree.map(hold, new, old, is_leaf=lambda node: isinstance(node, clocks))
+
+
 def served_names(state: Tree) -> set[str]:
     """The parameters that one of jaxoptim's optimizers, or `frozen()`, serves in `state`."""
-    nodes: list[Any] = [*find_states(state, RuleState), *find_states(state, FrozenState)]
-    return {name for node in nodes for name in node.names}
+    trained = {name for node in find_states(state, RuleState) for name in node.names}
+    return trained | frozen_names(state)
 
 
 def check_state(state: Any, rule: str, slots: Iterable[str], names: Iterable[str]) -> None:

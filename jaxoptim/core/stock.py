@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -12,7 +13,7 @@ from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import choose, no_update
 from jaxoptim.core.stage import Stage
-from jaxoptim.core.state import served_names
+from jaxoptim.core.state import hold_unless, served_names
 
 
 def stage_of(tx: optax.GradientTransformation) -> Stage:
@@ -59,6 +60,14 @@ class _Stock(Stage):
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
+        proceed = extra.get("proceed", True)
+        updates, new_state = self._update(updates, state, params, extra)
+        if proceed is True:
+            return updates, new_state
+        updates = jax.tree.map(lambda u: choose(proceed, u, no_update(u)), updates)
+        return updates, hold_unless(proceed, new_state, state)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, extra: Any) -> tuple[Tree, Any]:
         if served_names(state):  # One of our optimizers is inside, and sees to them itself.
             return self.tx.update(updates, state, params, **extra)
         gradients = pair_up(updates, params, extra.get("active"))

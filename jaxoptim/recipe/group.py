@@ -10,10 +10,17 @@ from flax.core import FrozenDict
 import jaxoptim.optimizers  # noqa: F401  It fills the registry.
 from jaxoptim.core.data import Data
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import AS_TUPLE
+from jaxoptim.core.fields import AS_TUPLE, Count, Flag, number
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.transforms.frozen import frozen
+from jaxoptim.transforms.guard import guard
 from jaxoptim.transforms.plateau import Plateau
+from jaxoptim.transforms.restarts import starting_at
+from jaxoptim.transforms.slow_weights import Lookahead
+from jaxoptim.transforms.towers import Claim
+
+Globs = Annotated[Sequence[str], AS_TUPLE]
+Bound = Annotated[float, number(ge=0, allow_inf=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +34,25 @@ class Group(Data, kind="group"):
         params: Globs over parameter names, or None for all that no other group claims.
         source: The stack whose optimizer it is.
         plateau: Settings for `reduce_on_plateau`, if a metric lowers the rate.
+        within: Further lists of globs, each of which a parameter must match too.
+        optional: Whether a glob of `params` may match nothing.
+        max_norm: The bound on the norm of this group's gradients alone, if any.
+        initial_step: Where each parameter's step count starts.
+        lookahead: Settings for `lookahead`, if it wraps the optimizer.
     """
 
     name: str
     optimizer: str | None
     arguments: Mapping[str, Any] = FrozenDict()
-    params: Annotated[Sequence[str], AS_TUPLE] | None = None
+    params: Globs | None = None
     source: str = "torch"
     plateau: Plateau | None = None
+    _: dataclasses.KW_ONLY
+    within: Annotated[Sequence[Globs], AS_TUPLE] = ()
+    optional: Flag = False
+    max_norm: Bound | None = None
+    initial_step: Count = 0
+    lookahead: Lookahead | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,11 +62,23 @@ class Group(Data, kind="group"):
         except ConfigError as error:
             raise ConfigError(f"Group {self.name!r}: {error}") from None
 
-    def build(self) -> optax.GradientTransformationExtraArgs:
-        """The transformation for this group's parameters."""
-        if self.optimizer is None:
+    @property
+    def claim(self) -> Claim:
+        """The parameters that this group asks for."""
+        return Claim(self.params, self.within, self.optional)
+
+    def build(self, tx: optax.GradientTransformation | None = None) -> Any:
+        """The transformation for this group's parameters, round `tx` if that is given."""
+        if tx is None and self.optimizer is None:
             return frozen()
-        tx = OPTIMIZERS.find(self.optimizer, self.source).build(self.arguments)
+        if tx is None:
+            tx = OPTIMIZERS.find(str(self.optimizer), self.source).build(self.arguments)
+        if self.initial_step:
+            tx = starting_at(tx, self.initial_step)
+        if self.lookahead is not None:
+            tx = self.lookahead.wrap(tx)
+        if self.max_norm is not None:
+            tx = guard(tx, self.max_norm, skip_nonfinite=False)
         return tx if self.plateau is None else self.plateau.wrap(tx)
 
     def rate(self, step: Any) -> Any:

@@ -2,22 +2,26 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import optax
 from pydantic import Field
 
 from jaxoptim.core.data import Data, decode, encode
-from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import AS_TUPLE, number
-from jaxoptim.core.names import Tree, map_named, named_leaves
-from jaxoptim.recipe.group import Group
-from jaxoptim.transforms.clipping import NormType, clip_grad_norm, clip_grad_value
+from jaxoptim.core.errors import ConfigError, suggestion
+from jaxoptim.core.fields import AS_TUPLE, Count, Flag
+from jaxoptim.recipe.group import Bound, Group
+from jaxoptim.transforms.accumulation import Accumulation
+from jaxoptim.transforms.clipping import NormType
+from jaxoptim.transforms.guard import guard
+from jaxoptim.transforms.loss_scale import LossScale
+from jaxoptim.transforms.masters import master_weights
+from jaxoptim.transforms.plateau import Plateau
+from jaxoptim.transforms.restarts import resetting
 from jaxoptim.transforms.towers import Tower, Towers, assign
 
 _FORMAT = 1
-_Limit = Annotated[float, number(ge=0, allow_inf=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +33,33 @@ class Recipe(Data, kind="recipe"):
         max_norm: The bound on the global norm of the gradients that are not frozen, if any.
         norm_type: The order of that norm.
         clip_value: The bound on each entry of the gradients, if any. It applies after the norm's.
+        loss_scale: How the loss is scaled, if it is. Non-finite steps are then skipped.
+        skip_nonfinite: Whether a step with a non-finite gradient is skipped in any case.
+        master_weights: Whether half-precision parameters get float32 masters.
+        accumulation: How micro-batches are gathered into updates, if they are.
+        plateau: Settings for a `reduce_on_plateau` round all groups, which sees every call.
+        reset_on_rate_change: Whether all slots are wiped when the first group's rate changes.
+        unclaimed: What to tell the user about a parameter that no group claims.
+        source: The stack whose config this was read from, if any.
+        total_steps: The number of calls of `update` in the whole run, if it is known.
+        quirks: The source's oddities that this set-up meets, a sentence each.
     """
 
     groups: Annotated[Sequence[Group], Field(min_length=1), AS_TUPLE]
     _: dataclasses.KW_ONLY
-    max_norm: _Limit | None = None
+    max_norm: Bound | None = None
     norm_type: NormType = 2.0
-    clip_value: _Limit | None = None
+    clip_value: Bound | None = None
+    loss_scale: LossScale | None = None
+    skip_nonfinite: Flag = False
+    master_weights: Flag = False
+    accumulation: Accumulation | None = None
+    plateau: Plateau | None = None
+    reset_on_rate_change: Flag = False
+    unclaimed: str | None = None
+    source: str | None = None
+    total_steps: Count | None = None
+    quirks: Annotated[Sequence[str], AS_TUPLE] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,23 +71,50 @@ class Recipe(Data, kind="recipe"):
                 f"The groups {catch_all} all lack params. Only one may take the rest."
             )
 
-    def build(self) -> optax.GradientTransformationExtraArgs:
-        """The transformation: clipping, and then each group's optimizer as a tower."""
-        stages = []
-        if self.max_norm is not None:
-            stages.append(clip_grad_norm(self.max_norm, self.norm_type, mask=self._trainable))
-        if self.clip_value is not None:
-            stages.append(clip_grad_value(self.clip_value, mask=self._trainable))
-        tx = Towers([Tower(g.name, g.params, g.build()) for g in self.groups]).as_optax()
-        return optax.chain(*stages, tx) if stages else tx
+    def build(
+        self, transforms: Mapping[str, optax.GradientTransformation] | None = None
+    ) -> optax.GradientTransformationExtraArgs:
+        """The transformation. From the outside in: plateau, accumulation, guard, masters, towers.
+
+        Args:
+            transforms: Your own transformation for some groups, by name, in place of their
+                optimizers.
+        """
+        own, names = transforms or {}, [group.name for group in self.groups]
+        for name in set(own) - set(names):
+            raise ConfigError(f"The recipe has no group {name!r}. {suggestion(name, names)}")
+        listed = [Tower(g.name, g.claim, g.build(own.get(g.name))) for g in self.groups]
+        tx = Towers(listed, self.unclaimed).as_optax()
+        if self.master_weights:
+            tx = master_weights(tx)
+        skip = self.skip_nonfinite or self.loss_scale is not None
+        if skip or self.max_norm is not None or self.clip_value is not None:
+            tx = guard(
+                tx,
+                self.max_norm,
+                norm_type=self.norm_type,
+                clip_value=self.clip_value,
+                loss_scale=self.loss_scale,
+                skip_nonfinite=skip,
+            )
+        if self.accumulation is not None:
+            tx = self.accumulation.wrap(tx)
+        if self.reset_on_rate_change:
+            tx = resetting(tx, lambda call: self.groups[0].rate(self._clock(call)))
+        return tx if self.plateau is None else self.plateau.wrap(tx)
 
     def group_of(self, name: str) -> Group:
         """The group that the parameter called `name` belongs to."""
-        return self._assign([name])[name]
+        claims = {group.name: group.claim for group in self.groups}
+        owner = assign(claims, [name], self.unclaimed)[name]
+        return next(group for group in self.groups if group.name == owner)
 
     def rate(self, name: str, step: Any) -> Any:
-        """The learning rate of the parameter called `name` after `step` calls of `update`."""
-        return self.group_of(name).rate(step)
+        """The learning rate of the parameter called `name` after `step` calls of `update`.
+
+        Micro-batches count as calls. Cuts by a plateau are not in it, as they depend on the run.
+        """
+        return self.group_of(name).rate(self._clock(step))
 
     def to_json(self) -> str:
         """The recipe as JSON, under a format version."""
@@ -89,11 +140,8 @@ class Recipe(Data, kind="recipe"):
             raise ConfigError(f"This is not what Recipe.to_json writes: it holds {recipe!r:.80}.")
         return recipe
 
-    def _assign(self, names: Any) -> dict[str, Group]:
-        groups = {group.name: group for group in self.groups}
-        owners = assign({name: group.params for name, group in groups.items()}, names)
-        return {name: groups[owner] for name, owner in owners.items()}
-
-    def _trainable(self, params: Tree) -> Tree:
-        groups = self._assign(named_leaves(params))
-        return map_named(lambda name, _: groups[name].optimizer is not None, params)
+    def _clock(self, call: Any) -> Any:
+        """The step at which a call of `update` reads the schedules."""
+        if self.accumulation is None or self.accumulation.schedule_clock == "call":
+            return call
+        return call // self.accumulation.every

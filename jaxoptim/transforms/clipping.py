@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.fields import Scalar, ScalarOrSchedule, checked, hyper, number
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.names import Tree, with_leaves
-from jaxoptim.core.numerics import choose, widened
+from jaxoptim.core.numerics import choose, once, widened
 from jaxoptim.core.rows import Rows, coalesce
 from jaxoptim.core.stage import Stage
 
+Gradients = dict[str, Gradient]
 Limit = Annotated[Any, hyper(ge=0, allow_inf=True)]
 NormType = Annotated[float, number(allow_inf=True)]
 
@@ -39,9 +40,8 @@ def clip_grad_norm(
     norm_type = math.inf if norm_type == "inf" else norm_type
     order = checked("clip_grad_norm", "norm_type", norm_type, NormType)
 
-    def clip(gradients: Mapping[str, Gradient], limit: Scalar) -> dict[str, Any]:
-        factor = clip_factor(global_norm(gradients, order), limit)
-        return {name: map_values(lambda x: x * factor, g.grad) for name, g in gradients.items()}
+    def clip(gradients: Gradients, limit: Scalar) -> Gradients:
+        return shrink(gradients, global_norm(gradients, order), limit)
 
     return _Clip(clip, max_norm, mask).as_optax()
 
@@ -54,17 +54,21 @@ def clip_grad_value(
     return _Clip(clamp, clip_value, mask).as_optax()
 
 
-def clamp(gradients: Mapping[str, Gradient], limit: Scalar) -> dict[str, Any]:
+def shrink(gradients: Gradients, norm: jax.Array, max_norm: Scalar) -> Gradients:
+    """The gradients scaled so that their global norm, now `norm`, is at most `max_norm`."""
+    factor = once({"factor": jnp.minimum(max_norm / (norm + 1e-6), 1)})["factor"]
+    return {name: map_values(lambda x: x * factor, g) for name, g in gradients.items()}
+
+
+def clamp(gradients: Gradients, limit: Scalar) -> Gradients:
     """The gradients with each entry held within ±limit."""
     for name, gradient in gradients.items():
         if jnp.iscomplexobj(_values(gradient.grad)):
             raise TreeError(f"{name!r} is complex and cannot be clamped. Clip by the norm.")
-    return {n: map_values(lambda x: x.clip(-limit, limit), g.grad) for n, g in gradients.items()}
+    return {name: map_values(lambda x: x.clip(-limit, limit), g) for name, g in gradients.items()}
 
 
-def measured(
-    grads: Tree, params: Tree, active: masks.Mask, mask: masks.Mask
-) -> dict[str, Gradient]:
+def measured(grads: Tree, params: Tree, active: masks.Mask, mask: masks.Mask) -> Gradients:
     """The gradients that count towards a norm, with repeated `Rows` summed as a norm needs."""
     chosen = masks.resolve_static(mask, grads if params is None else params, "mask")
     return {
@@ -74,7 +78,7 @@ def measured(
     }
 
 
-def global_norm(gradients: Mapping[str, Gradient], order: float = 2.0) -> jax.Array:
+def global_norm(gradients: Gradients, order: float = 2.0) -> jax.Array:
     """torch's norm of the norms of the active gradients, in at least float32."""
     neutral = math.inf if order < 0 else 0.0
     norms = [
@@ -85,16 +89,23 @@ def global_norm(gradients: Mapping[str, Gradient], order: float = 2.0) -> jax.Ar
     return _norm(jnp.stack(norms), order) if norms else jnp.zeros((), jnp.float32)
 
 
-def clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
-    """What torch multiplies gradients of this norm by."""
-    return jnp.minimum(max_norm / (norm + 1e-6), 1)
+def limit_at(limit: ScalarOrSchedule, count: jax.Array) -> Scalar:
+    """A limit's value, whether or not it is a schedule."""
+    return limit(count) if callable(limit) else limit
 
 
-def map_values(function: Callable[[jax.Array], jax.Array], grad: Any) -> Any:
-    """`function` on the numbers of an array or of `Rows`, in at least float32."""
+def map_values(
+    function: Callable[[jax.Array], jax.Array], gradient: Gradient, widen: bool = False
+) -> Gradient:
+    """`function` on the numbers of an array or of `Rows`, in at least float32.
+
+    The result has the gradient's dtype again, unless `widen` is set.
+    """
+    grad = gradient.grad
     values = _values(grad)
-    values = function(values.astype(widened(values.dtype))).astype(values.dtype)
-    return Rows(grad.indices, values) if isinstance(grad, Rows) else values
+    result = function(values.astype(widened(values.dtype)))
+    result = result.astype(widened(values.dtype) if widen else values.dtype)
+    return gradient._replace(grad=Rows(grad.indices, result) if isinstance(grad, Rows) else result)
 
 
 def _values(grad: Any) -> jax.Array:
@@ -105,25 +116,21 @@ def _norm(x: jax.Array, order: Any) -> jax.Array:
     return jnp.linalg.vector_norm(x.astype(widened(x.dtype)), ord=order)
 
 
-class ClipState(NamedTuple):
-    """The clock for a scheduled limit."""
-
-    count: jax.Array  # type: ignore[assignment]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Clip(Stage):
-    clip: Callable[[Mapping[str, Gradient], Scalar], dict[str, Any]]
+    clip: Callable[[Gradients, Scalar], Gradients]
     limit: ScalarOrSchedule
     mask: masks.Mask
 
-    def init(self, params: Tree) -> ClipState:
+    def init(self, params: Tree) -> optax.ScaleByScheduleState:
         masks.resolve_static(self.mask, params, "mask")
-        return ClipState(jnp.zeros((), jnp.int32))
+        return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
-    ) -> tuple[Tree, ClipState]:
-        limit = self.limit(state.count) if callable(self.limit) else self.limit
+    ) -> tuple[Tree, optax.ScaleByScheduleState]:
+        limit = limit_at(self.limit, extra.get("clock", state.count))
         clipped = self.clip(measured(updates, params, extra.get("active"), self.mask), limit)
-        return with_leaves(updates, clipped), ClipState(optax.safe_increment(state.count))
+        return with_leaves(
+            updates, {name: g.grad for name, g in clipped.items()}
+        ), optax.ScaleByScheduleState(optax.safe_increment(state.count))

@@ -10,7 +10,7 @@ import optax
 
 from jaxoptim.core.data import Data
 from jaxoptim.core.errors import ConfigError, TreeError, listing
-from jaxoptim.core.fields import Count, NonNegativeNumber, Number, Scalar, number
+from jaxoptim.core.fields import Count, NonNegativeNumber, Number, PositiveCount, Scalar, number
 from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.numerics import as_float, log, power
 from jaxoptim.core.stage import Stage
@@ -77,12 +77,16 @@ class PlateauState(NamedTuple):
     patience: Patience
     metric: jax.Array
     reported: jax.Array
+    calls: jax.Array
     inner: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Plateau(Data, kind="plateau"):
-    """The settings of `reduce_on_plateau` as plain data, for a `Recipe`."""
+    """The settings of `reduce_on_plateau` as plain data, for a `Recipe`.
+
+    The `value=` of call b, counted from 0, is read only if b ≥ `start` and `every` divides b.
+    """
 
     mode: Literal["min", "max"] = "min"
     factor: Annotated[float, number(gt=0, lt=1)] = 0.1
@@ -92,6 +96,8 @@ class Plateau(Data, kind="plateau"):
     cooldown: Count = 0
     min_lr: NonNegativeNumber = 0.0
     eps: NonNegativeNumber = 1e-8
+    start: Count = 0
+    every: PositiveCount = 1
 
     def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """`reduce_on_plateau(tx, ...)` with these settings."""
@@ -137,7 +143,8 @@ class _Reducer(Stage):
             )
         worst = as_float(math.inf if self.settings.mode == "min" else -math.inf)
         patience = Patience(worst, *(jnp.zeros((), jnp.int32) for _ in range(3)))
-        return PlateauState(patience, jnp.zeros_like(worst), jnp.asarray(False), inner)
+        calls = jnp.zeros((), jnp.int32)
+        return PlateauState(patience, jnp.zeros_like(worst), jnp.asarray(False), calls, inner)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
@@ -167,8 +174,10 @@ class _Reducer(Stage):
             if jnp.size(metric) != 1:
                 raise ConfigError(f"value= must be one number, but has shape {jnp.shape(metric)}.")
             metric = jnp.asarray(metric, state.metric.dtype).reshape(())
-            patience = _observe(self.settings, patience, metric)
-        return result, cuts, PlateauState(patience, state.metric, jnp.asarray(False), inner)
+            due = (state.calls >= self.settings.start) & (state.calls % self.settings.every == 0)
+            patience = optax.tree.where(due, _observe(self.settings, patience, metric), patience)
+        calls = optax.safe_increment(state.calls)
+        return result, cuts, PlateauState(patience, state.metric, jnp.asarray(False), calls, inner)
 
 
 def _stock_names(tree: Tree, state: Any) -> set[str]:

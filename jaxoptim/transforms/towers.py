@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,25 +45,46 @@ def towers(
         if not (isinstance(globs, tuple) and globs and all(isinstance(g, str) for g in globs)):
             raise ConfigError(f"A tower's key is a glob or a tuple of globs, not {key!r}.")
         name = " ".join(globs)
-        listed.append(Tower(f"[{name[0]}]{name[1:]}" if name == DEFAULT else name, globs, tx))
+        listed.append(
+            Tower(f"[{name[0]}]{name[1:]}" if name == DEFAULT else name, Claim(globs), tx)
+        )
     if default is not None:
-        listed.append(Tower(DEFAULT, None, default))
+        listed.append(Tower(DEFAULT, Claim(None), default))
     return Towers(listed).as_optax()
 
 
-class Tower(NamedTuple):
-    """A transformation and its parameters. Without globs, it takes those that are left."""
+class Claim(NamedTuple):
+    """The parameters that a tower asks for.
 
-    name: str
+    Attributes:
+        globs: What they match. Without globs, the tower takes those that are left.
+        within: Further lists of globs, each of which they must match too.
+        optional: Whether a glob may match nothing.
+    """
+
     globs: Sequence[str] | None
+    within: Sequence[Sequence[str]] = ()
+    optional: bool = False
+
+    def among(self, names: Collection[str]) -> set[str]:
+        for globs in (self.globs or (), *self.within):
+            names = matching(globs, names)
+        return set(names)
+
+
+class Tower(NamedTuple):
+    name: str
+    claim: Claim
     tx: optax.GradientTransformation
 
 
-def assign(globs: Mapping[str, Sequence[str] | None], names: Collection[str]) -> dict[str, str]:
-    """The tower of each parameter, given each tower's globs."""
+def assign(
+    claims: Mapping[str, Claim], names: Collection[str], way_out: str | None = None
+) -> dict[str, str]:
+    """The tower of each parameter. `way_out` ends the error for one that no tower claims."""
     owners: dict[str, str] = {}
-    for tower, patterns in globs.items():
-        for name in sorted(matching(patterns or (), names)):
+    for tower, claim in claims.items():
+        for name in sorted(claim.among(names)):
             if name in owners:
                 raise TreeError(
                     f"The towers {owners[name]!r} and {tower!r} both claim {name!r}. Narrow one "
@@ -70,29 +92,28 @@ def assign(globs: Mapping[str, Sequence[str] | None], names: Collection[str]) ->
                 )
             owners[name] = tower
     left = [name for name in names if name not in owners]
-    default = next((tower for tower, patterns in globs.items() if patterns is None), None)
+    default = next((tower for tower, claim in claims.items() if claim.globs is None), None)
     if default is not None:
         return owners | dict.fromkeys(left, default)
     if left:
-        raise TreeError(
-            f"No tower claims {listing(left)}. Add a pattern or default=; jaxoptim.frozen() "
-            "leaves parameters untrained."
-        )
+        way_out = way_out or "Add a pattern or default=; jaxoptim.frozen() leaves them untrained."
+        raise TreeError(f"No tower claims {listing(left)}. {way_out}")
     return owners
 
 
 class Towers(Stage):
-    def __init__(self, listed: Sequence[Tower]) -> None:
-        self.globs = {tower.name: tower.globs for tower in listed}
+    def __init__(self, listed: Sequence[Tower], way_out: str | None = None) -> None:
+        self.way_out = way_out
+        self.claims = {tower.name: tower.claim for tower in listed}
         self.stages = {tower.name: stage_of(tower.tx) for tower in listed}
-        if not listed or len(self.globs) < len(listed):
+        if not listed or len(self.claims) < len(listed):
             names = [tower.name for tower in listed]
             raise ConfigError(f"Give at least one tower, and each its own name, not {names}.")
 
     def init(self, params: Tree) -> Any:
-        for patterns in self.globs.values():
-            check_globs(patterns or (), params, "tower")
-        owners = assign(self.globs, named_leaves(params))
+        required = (claim.globs or () for claim in self.claims.values() if not claim.optional)
+        check_globs(itertools.chain(*required), params, "tower")
+        owners = assign(self.claims, named_leaves(params), self.way_out)
         if (tell := observer.get()) is not None:
             for name, tower in owners.items():
                 tell(name, tower)
@@ -110,7 +131,7 @@ class Towers(Stage):
         return tx.update(_shaped_like(params, grads), state, params, **extra)
 
     def _partition(self, method: str, tree: Tree, params: Tree) -> Any:
-        owners = assign(self.globs, named_leaves(tree))
+        owners = assign(self.claims, named_leaves(tree), self.way_out)
         labels = map_named(lambda name, _: owners[name], tree)
         transforms: dict[Any, Any] = {
             name: optax.GradientTransformationExtraArgs(

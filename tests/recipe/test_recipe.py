@@ -3,6 +3,7 @@ import json
 import math
 
 import numpy as np
+import optax
 import pytest
 import torch
 
@@ -84,3 +85,46 @@ def test_bad_json(old, new, message):
 def test_a_function_cannot_be_stored():
     with pytest.raises(jaxoptim.ConfigError, match="not plain data"):
         Recipe([Group("all", "SGD", {"lr": lambda step: 0.1})]).to_json()
+
+
+def test_groups_may_intersect_globs_and_match_nothing():
+    recipe = Recipe(
+        [
+            Group("decayed", "SGD", params=["enc.*", "dec.*"], within=[["!*.bias"]], optional=True),
+            Group("biases", "SGD", params=["*.bias"]),
+        ],
+        unclaimed="Give the head a rate.",
+    )
+    assert [recipe.group_of(name).name for name in ("enc.w", "enc.bias")] == ["decayed", "biases"]
+    state = recipe.build().init({"enc": {"w": 1.0, "bias": 1.0}})
+    assert list(jaxoptim.slots_by_name(state)) == ["enc.bias", "enc.w"]
+    with pytest.raises(jaxoptim.TreeError, match=r"'head\.w'\. Give the head a rate"):
+        recipe.build().init({"head.w": 1.0, "head.bias": 1.0})
+
+
+def test_wiped_slots_a_head_start_and_clipping_by_group_are_torchs():
+    rate = schedules.step(0.1, 3, 0.5)
+    groups = [
+        Group(k, "Adam", {"lr": rate, "eps": 0.1}, [f"{k}.*"], max_norm=0.5, initial_step=1)
+        for k in "ab"
+    ]
+    recipe = Recipe(groups, reset_on_rate_change=True)
+    assert Recipe.from_json(recipe.to_json()) == recipe
+    p, grads = torch_params(random_tree(0)), [random_tree(seed) for seed in range(1, 9)]
+    for index, grad in enumerate(grads):
+        if index % 3 == 0:
+            optimizer = torch.optim.Adam(p.values(), rate(index), eps=0.1)
+            set_grads(p, optax.tree.zeros_like(grad))
+            optimizer.step()
+        set_grads(p, grad)
+        for param in p.values():
+            torch.nn.utils.clip_grad_norm_(param, 0.5)
+        optimizer.step()
+    assert_same(train(recipe.build(), random_tree(0), grads)[0], p)
+
+
+def test_a_users_own_transformation_stands_in_for_a_group():
+    recipe = Recipe([Group("all", "Adam")], accumulation=jaxoptim.Accumulation(2, "sum"))
+    assert train(recipe.build({"all": optax.sgd(1.0)}), np.zeros(()), [np.ones(())] * 3)[0] == -2
+    with pytest.raises(jaxoptim.ConfigError, match="Did you mean 'all'"):
+        recipe.build({"al": optax.sgd(1.0)})

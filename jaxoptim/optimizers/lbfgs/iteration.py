@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxoptim.core.fields import Count, PositiveCount, Real
+from jaxoptim.core.numerics import no_update
 from jaxoptim.core.rule import Hyperparameters
 from jaxoptim.optimizers.lbfgs.history import History
 from jaxoptim.optimizers.lbfgs.line_search import Point, strong_wolfe
@@ -59,12 +60,13 @@ class LBFGS(Hyperparameters):
         return self.max_iter * 5 // 4 if self.max_eval is None else self.max_eval
 
     def minimize(
-        self, objective: Objective, loss: jax.Array, grad: Vector, memory: Memory
+        self, objective: Objective, loss: jax.Array, grad: Vector, memory: Memory, proceed: Any
     ) -> tuple[Vector, Memory]:
         """The displacement that one `optimizer.step(closure)` makes, and the new memory."""
         zero = jnp.zeros((), jnp.int32)
-        at_rest = jax.tree.map(jnp.zeros_like, grad)
-        start = _Progress(memory, at_rest, loss, grad, zero, zero + 1, self._converged(grad))
+        at_rest = jax.tree.map(no_update, grad)
+        done = self._converged(grad) | jnp.logical_not(proceed)
+        start = _Progress(memory, at_rest, loss, grad, zero, zero + proceed, done)
         end = jax.lax.while_loop(lambda p: ~p.done, lambda p: self._iterate(objective, p), start)
         return end.moved, end.memory._replace(func_evals=memory.func_evals + end.evaluations)
 

@@ -17,7 +17,7 @@ from jaxoptim.core.lift import check_floating, slot_like
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import choose, real_dtype
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.core.stage import Stage
+from jaxoptim.core.stage import STEERING, Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
 from jaxoptim.optimizers.lbfgs.history import History
 from jaxoptim.optimizers.lbfgs.iteration import LBFGS, Memory, Objective
@@ -90,6 +90,7 @@ class _Transformation(Stage):
                 "ro": jnp.zeros(size, dtype),
                 "H_diag": jnp.ones((), dtype),
             },
+            rate=self.settings.first_rate(dtype),
         )
 
     def update(
@@ -109,13 +110,15 @@ class _Transformation(Stage):
             at_rest = jax.tree.map(jnp.zeros_like, grad)
             loss = objective(at_rest)[0] if self.settings.evaluates else 0.0
 
-        settings = self.settings.at(state.count, extra.get("adjust_rate")).cast(dtype)
-        moved, memory = settings.minimize(objective, jnp.asarray(loss, dtype), grad, memory)
+        settings = self.settings.at(state.count, **extra).cast(dtype)
+        loss, proceed = jnp.asarray(loss, dtype), extra.get("proceed", True)
+        moved, memory = settings.minimize(objective, loss, grad, memory, proceed)
         updates = map_named(
             lambda name, _: moved[name].astype(update_dtype(gradients[name])),
             updates if params is None else params,
         )
-        return updates, _write(state, memory)._replace(count=count)
+        rate = jnp.asarray(settings.learning_rate, dtype)
+        return updates, _write(state, memory)._replace(count=count, rate=rate)
 
     def _objective(
         self, gradients: dict[str, Gradient], params: Tree, dtype: Any, extra: dict[str, Any]
@@ -147,7 +150,7 @@ class _Transformation(Stage):
 
 def _keywords_of(value_fn: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
     """The extra arguments of `update` that are meant for `value_fn`."""
-    ours = ("value", "grad", "value_fn", "active", "adjust_rate")
+    ours = ("value", "grad", "value_fn", *STEERING)
     parameters = inspect.signature(value_fn).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {k: v for k, v in extra.items() if k not in ours and (takes_any or k in parameters)}

@@ -1,0 +1,168 @@
+"""Unscales, clips, and skips a non-finite step, in one pass over the gradients."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core import masks
+from jaxoptim.core.errors import ConfigError, TreeError
+from jaxoptim.core.fields import Flag, PositiveNumber, ScalarOrSchedule, checked
+from jaxoptim.core.gradients import Gradient
+from jaxoptim.core.names import Tree, with_leaves
+from jaxoptim.core.numerics import both, choose, widened
+from jaxoptim.core.stage import Method, Stage, Wrapper
+from jaxoptim.core.state import find_states, frozen_names
+from jaxoptim.core.stock import stage_of
+from jaxoptim.transforms.clipping import (
+    Limit,
+    NormType,
+    clamp,
+    global_norm,
+    limit_at,
+    map_values,
+    measured,
+    shrink,
+)
+from jaxoptim.transforms.loss_scale import LossScale, rescale
+
+
+def guard(
+    tx: optax.GradientTransformation,
+    max_norm: ScalarOrSchedule | None = None,
+    *,
+    norm_type: float = 2.0,
+    clip_value: ScalarOrSchedule | None = None,
+    loss_scale: float | Literal["dynamic"] | LossScale | None = None,
+    skip_nonfinite: bool = True,
+    mask: masks.Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """torch's `scaler.unscale_`, `clip_grad_norm_`, `scaler.step` and `scaler.update` round `tx`.
+
+    A skipped step leaves params, slots and step counts bit for bit as they were. Schedules move
+    on, as `scheduler.step()` does in torch. Frozen and inactive parameters are neither measured nor
+    checked. Unlike `optax.apply_if_finite`, it never gives up and applies a non-finite step.
+
+    Args:
+        tx: Any optax transformation.
+        max_norm: The bound on the global norm of the unscaled gradients, if any.
+        norm_type: The order of that norm.
+        clip_value: The bound on each entry, if any. It applies after the norm's.
+        loss_scale: A constant, "dynamic" or a `LossScale`. Differentiate `scale_loss(loss, state)`.
+        skip_nonfinite: Whether to skip a step whose gradient norm is infinite or NaN.
+        mask: The parameters to measure and clip, if some are frozen by other means than `frozen()`.
+    """
+    scaling = _as_loss_scale(loss_scale)
+    if scaling is not None and scaling.backoff_factor < 1 and not skip_nonfinite:
+        raise ConfigError("guard: a dynamic loss scale overflows by design. Set skip_nonfinite.")
+    return _Guard(
+        inner=stage_of(tx),
+        max_norm=checked("guard", "max_norm", max_norm, Limit | None),
+        norm_type=checked("guard", "norm_type", norm_type, NormType),
+        clip_value=checked("guard", "clip_value", clip_value, Limit | None),
+        scaling=scaling,
+        skip_nonfinite=checked("guard", "skip_nonfinite", skip_nonfinite, Flag),
+        mask=mask,
+    ).as_optax()
+
+
+def scale_loss(loss: jax.Array, state: Any) -> jax.Array:
+    """`loss`, in at least float32, times the loss scale that the guard in `state` will undo."""
+    guards = find_states(state, GuardState)
+    if len(guards) != 1:
+        raise TreeError(
+            f"scale_loss needs one guard round the whole optimizer, but found {len(guards)}. Use "
+            "jaxoptim.guard(tx, loss_scale=...)."
+        )
+    (scale,) = jax.tree.leaves(guards[0].scale)  # Under nnx.Optimizer, it is in a Variable.
+    return jnp.asarray(loss, widened(jnp.result_type(loss))) * scale
+
+
+class GuardState(NamedTuple):
+    """The state of `guard`. `grad_norm` is the last step's, unscaled and before clipping."""
+
+    scale: jax.Array
+    clean_steps: jax.Array
+    grad_norm: jax.Array
+    skipped: jax.Array
+    inner: Any
+    calls: jax.Array
+
+
+def _as_loss_scale(loss_scale: Any) -> LossScale | None:
+    if loss_scale is None or isinstance(loss_scale, LossScale):
+        return loss_scale
+    if isinstance(loss_scale, str):
+        checked("guard", "loss_scale", loss_scale, Literal["dynamic"])
+        return LossScale()
+    return LossScale.static(checked("guard", "loss_scale", loss_scale, PositiveNumber))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Guard(Wrapper):
+    inner: Stage
+    max_norm: ScalarOrSchedule | None
+    norm_type: float
+    clip_value: ScalarOrSchedule | None
+    scaling: LossScale | None
+    skip_nonfinite: bool
+    mask: masks.Mask
+
+    def init(self, params: Tree) -> GuardState:
+        masks.resolve_static(self.mask, params, "mask")
+        return GuardState(
+            scale=jnp.asarray(1 if self.scaling is None else self.scaling.initial, jnp.float32),
+            clean_steps=jnp.zeros((), jnp.int32),
+            grad_norm=jnp.zeros((), jnp.float32),
+            skipped=jnp.zeros((), jnp.int32),
+            inner=self.inner.init(params),
+            calls=jnp.zeros((), jnp.int32),
+        )
+
+    def around(
+        self, method: Method, grads: Tree, state: GuardState, params: Tree, /, **extra: Any
+    ) -> tuple[Tree, GuardState]:
+        frozen = frozen_names(state.inner)
+        present = measured(grads, params, extra.get("active"), None)
+        trained = {n: self._unscale(g, state.scale) for n, g in present.items() if n not in frozen}
+        chosen = masks.resolve_static(self.mask, grads if params is None else params, "mask")
+        watched = {name: gradient for name, gradient in trained.items() if chosen[name]}
+        norm = global_norm(watched, self.norm_type)
+        # A norm of order 0 or below can overlook an infinity.
+        finite = jnp.isfinite(norm if self.norm_type > 0 else global_norm(watched))
+
+        trained |= self._clip(watched, norm, extra.get("clock", state.calls))
+        grads = with_leaves(grads, {name: gradient.grad for name, gradient in trained.items()})
+        asked = extra.get("proceed", True)
+        if self.skip_nonfinite:
+            extra["proceed"] = both(asked, finite)
+        result, inner = method(grads, state.inner, params, **extra)
+
+        scale, clean_steps = state.scale, state.clean_steps
+        if self.scaling is not None:
+            rescaled = rescale(self.scaling, scale, clean_steps, finite)
+            scale, clean_steps = (
+                choose(asked, rescaled[0], scale),
+                choose(asked, rescaled[1], clean_steps),
+            )
+        skipped = state.skipped + both(self.skip_nonfinite, both(asked, ~finite))
+        norm, calls = norm.astype(jnp.float32), optax.safe_increment(state.calls)
+        return result, GuardState(scale, clean_steps, norm, skipped, inner, calls)
+
+    def _unscale(self, gradient: Gradient, scale: jax.Array) -> Gradient:
+        if self.scaling is None:
+            return gradient
+        # The result stays wide: in half precision it would underflow, which the scale is to avoid.
+        inverse = 1 / scale.astype(float)
+        return map_values(lambda x: x * inverse, gradient, widen=True)
+
+    def _clip(
+        self, gradients: dict[str, Gradient], norm: jax.Array, count: jax.Array
+    ) -> dict[str, Gradient]:
+        if self.max_norm is not None:
+            gradients = shrink(gradients, norm, limit_at(self.max_norm, count))
+        if self.clip_value is not None:
+            gradients = clamp(gradients, limit_at(self.clip_value, count))
+        return gradients

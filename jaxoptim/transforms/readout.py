@@ -1,0 +1,38 @@
+"""Reads what people log out of an optimizer's state."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import optax
+
+from jaxoptim.core.state import RuleState, find_states
+from jaxoptim.transforms.guard import GuardState
+
+
+def metrics(state: Any) -> dict[str, jax.Array]:
+    """The figures of the last update, from any optax state. It works under jit, and does not sync.
+
+    Returns:
+        "learning_rate/<tower>" for each tower with one of jaxoptim's optimizers, or just
+        "learning_rate" without towers. Under a `guard`, also "grad_norm" (unscaled, and before
+        clipping), "loss_scale" and "skipped_steps".
+    """
+    return {key: jax.tree.leaves(value)[0] for key, value in _figures(state, "")}
+
+
+def _figures(state: Any, tower: str) -> Iterator[tuple[str, Any]]:
+    kinds: Any = RuleState | GuardState | optax.MultiTransformState
+    for node in find_states(state, kinds):
+        if isinstance(node, RuleState):
+            if node.names:
+                yield f"learning_rate{tower}", node.rate
+        elif isinstance(node, GuardState):
+            # The outer guard's figures come last, so they win over those of one inside it.
+            yield from _figures(node.inner, tower)
+            yield f"grad_norm{tower}", node.grad_norm
+            yield f"loss_scale{tower}", node.scale
+            yield f"skipped_steps{tower}", node.skipped
+        else:
+            for name, inner in node.inner_states.items():
+                yield from _figures(inner, f"{tower}/{name}")

@@ -1,0 +1,82 @@
+"""Wrappers that start an optimizer's state somewhere else, or start it again."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.names import Tree
+from jaxoptim.core.stage import Method, Stage, Wrapper
+from jaxoptim.core.state import RuleState, find_states, hold_unless, map_states
+from jaxoptim.core.stock import stage_of
+
+
+def starting_at(
+    tx: optax.GradientTransformation, step: int
+) -> optax.GradientTransformationExtraArgs:
+    """`tx` with each parameter's step count starting at `step`. Schedules still start at 0."""
+    return _HeadStart(stage_of(tx), step).as_optax()
+
+
+def resetting(
+    tx: optax.GradientTransformation, rate: Callable[[jax.Array], Any]
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, with the state of its towers wiped whenever `rate` differs from the last call's."""
+    return _Resetter(stage_of(tx), rate).as_optax()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _HeadStart(Wrapper):
+    inner: Stage
+    start: int
+
+    def init(self, params: Tree) -> Any:
+        def ahead(node: RuleState) -> RuleState:
+            if not node.names or "step" not in node.scalars:
+                return node
+            return node._replace(scalars=node.scalars | {"step": node.scalars["step"] + self.start})
+
+        return map_states(ahead, self.inner.init(params), RuleState)
+
+    def around(
+        self, method: Method, grads: Tree, state: Any, params: Tree, /, **extra: Any
+    ) -> tuple[Tree, Any]:
+        return method(grads, state, params, **extra)
+
+
+class ResetState(NamedTuple):
+    """The state of `resetting`: the calls so far, and the last one's rate."""
+
+    calls: jax.Array
+    rate: jax.Array
+    inner: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Resetter(Wrapper):
+    inner: Stage
+    rate: Callable[[jax.Array], Any]
+
+    def init(self, params: Tree) -> ResetState:
+        return ResetState(jnp.zeros((), jnp.int32), jnp.zeros((), float), self.inner.init(params))
+
+    def around(
+        self, method: Method, grads: Tree, state: ResetState, params: Tree, /, **extra: Any
+    ) -> tuple[Tree, ResetState]:
+        if params is None:
+            raise TreeError("reset_on_rate_change reads the parameters. Pass them to update.")
+        adjust = extra.get("adjust_rate") or (lambda rate: rate)
+        rate = jnp.asarray(adjust(self.rate(state.calls)), state.rate.dtype)
+        unchanged = (rate == state.rate) | (state.calls == 0)
+        fresh = iter(find_states(self.inner.init(params), optax.MultiTransformState))
+        inner = map_states(
+            lambda towers: hold_unless(unchanged, towers, next(fresh)),
+            state.inner,
+            optax.MultiTransformState,
+        )
+        result, inner = method(grads, inner, params, **extra)
+        return result, ResetState(optax.safe_increment(state.calls), rate, inner)

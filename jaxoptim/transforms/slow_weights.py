@@ -1,0 +1,92 @@
+"""Lookahead."""
+
+import dataclasses
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxoptim.core.data import Data
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.fields import PositiveCount, number
+from jaxoptim.core.gradients import pair_up
+from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
+from jaxoptim.core.numerics import both, lerp, widened
+from jaxoptim.core.stage import Stage
+from jaxoptim.core.state import frozen_names
+from jaxoptim.core.stock import stage_of
+
+
+def lookahead(
+    tx: optax.GradientTransformation, alpha: float = 0.5, k: int = 5
+) -> optax.GradientTransformationExtraArgs:
+    """Lookahead round `tx`: Zhang et al. (2019), as SLM-Lab has it. After every k-th step,
+
+        φ ← φ + α·(θ − φ)          θ ← φ
+
+    The slow weights φ start as the parameters given to `init`, and `tx` keeps its slots. A
+    parameter that is inactive at that step is passed over. `optax.lookahead` needs its own
+    container for the parameters; here they stay plain, and φ lives in the state.
+    """
+    return Lookahead(alpha, k).wrap(tx)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookahead(Data, kind="lookahead"):
+    """The settings of `lookahead` as plain data, for a `Recipe`."""
+
+    alpha: Annotated[float, number(ge=0, le=1)] = 0.5
+    k: PositiveCount = 5
+
+    def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+        """`lookahead(tx, ...)` with these settings."""
+        return _SlowWeights(self, stage_of(tx)).as_optax()
+
+
+class LookaheadState(NamedTuple):
+    """The state of `lookahead`. `slow` is a tree like params, masked where those are frozen."""
+
+    count: jax.Array  # type: ignore[assignment]
+    slow: Tree
+    inner: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _SlowWeights(Stage):
+    settings: Lookahead
+    inner: Stage
+
+    def init(self, params: Tree) -> LookaheadState:
+        inner = self.inner.init(params)
+        frozen = frozen_names(inner)
+        # A copy, because one buffer cannot be donated as both a parameter and its slow weight.
+        slow = map_named(
+            lambda n, p: (
+                optax.MaskedNode() if n in frozen else jnp.array(p, widened(jnp.result_type(p)))
+            ),
+            params,
+        )
+        return LookaheadState(jnp.zeros((), jnp.int32), slow, inner)
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, LookaheadState]:
+        if params is None:
+            raise TreeError("lookahead reads the parameters. Call update(grads, state, params).")
+        proceed = extra.get("proceed", True)
+        gradients = pair_up(updates, params, extra.get("active"), proceed)
+        updates, inner = self.inner.update(updates, state.inner, params, **extra)
+        count = state.count + proceed
+        changes, slow = named_leaves(updates), named_leaves(state.slow)
+        for name, old in slow.items():
+            param, update = gradients[name].param, changes[name]
+            sync = both(gradients[name].active, count % self.settings.k == 0)
+            fast = jnp.asarray(param, old.dtype) + update
+            slow[name] = jnp.where(sync, lerp(old, fast, self.settings.alpha), old).astype(
+                old.dtype
+            )
+            changes[name] = jnp.where(sync, slow[name] - param, update)
+        return with_leaves(updates, changes), LookaheadState(
+            count, with_leaves(state.slow, slow), inner
+        )
