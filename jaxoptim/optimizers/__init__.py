@@ -12,13 +12,18 @@ from jaxoptim.optimizers import (  # noqa: F401
     adam,
     adamax,
     asgd,
+    cerebras,
+    emmental,
+    lamb,
     lbfgs,
+    lion,
     muon,
     nadam,
     radam,
     rmsprop,
     rprop,
     sgd,
+    slm_lab,
 )
 
 
@@ -28,6 +33,8 @@ def optimizer(
     """An optimizer by its source's name, with its source's arguments and defaults.
 
         jaxoptim.optimizer("AdamW", lr=3e-4, betas=(0.9, 0.95))
+
+    The sources are torch, cerebras, slm_lab, pretrained_bert, emmental and apex.
 
     Any real-valued argument may be a schedule. `foreach`, `fused`, `capturable` and
     `differentiable` are accepted and change nothing. `mask` and `layout` work as in the factories.

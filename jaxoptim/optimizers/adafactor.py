@@ -1,6 +1,7 @@
 """Adafactor."""
 
 import dataclasses
+import math
 from typing import Annotated, Any, ClassVar
 
 import jax
@@ -17,17 +18,16 @@ from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Adafactor(Rule):
-    name: ClassVar[str] = "adafactor"
+class Factored(Rule):
+    """What both Adafactors share: a second moment kept as row and column means."""
+
     elementwise: ClassVar[bool] = False
     beta2_decay: Annotated[Any, hyper(le=0)]
-    eps: NonNegative | None
     min_scale: NonNegative
-    clipping_threshold: Annotated[Any, hyper(ge=1, allow_inf=True)]
-    decoupled_weight_decay: Flag = True
+    clipping_threshold: Annotated[Any, hyper(ge=1, allow_inf=True)] = 1.0
 
     def local_slots(self, zeros: jax.Array, axes: Axes) -> Slots:
-        if zeros.ndim < 2:
+        if len(axes) < 2:
             return {"variance": zeros}
         return {
             "row_var": zeros.sum(axes[-1], keepdims=True),
@@ -35,30 +35,60 @@ class Adafactor(Rule):
         }
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
-        return {
-            "weight": as_float(t) ** self.beta2_decay,
-            "rho": jnp.minimum(self.learning_rate, 1 / jnp.sqrt(as_float(t))),
-        }
+        return {"weight": as_float(t) ** self.beta2_decay}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        eps = float(jnp.finfo(leaf.grad.dtype).eps) if self.eps is None else self.eps
-        variance = self.variance(leaf, leaf.grad * leaf.grad, k["weight"], eps)
-        u = leaf.grad / jnp.sqrt(jnp.maximum(variance, eps * eps))
-        alpha = k["rho"] * jnp.maximum(self.min_scale, rms(leaf.param))
-        return -alpha / jnp.maximum(1, rms(u) / self.clipping_threshold) * u
-
-    def variance(self, leaf: Leaf, squares: jax.Array, weight: jax.Array, floor: Any) -> jax.Array:
-        """The moving average of `squares`, factored over torch's last two axes if it has two."""
-        if squares.ndim < 2:
-            return leaf.store("variance", lerp(leaf.slots["variance"], squares, weight))
+    def factors(
+        self, leaf: Leaf, squares: jax.Array, weight: jax.Array, floor: Any
+    ) -> list[jax.Array]:
+        """The factors of the moving average of `squares`: two, over torch's last axes, or one."""
+        if len(leaf.axes) < 2:
+            return [leaf.store("variance", lerp(leaf.slots["variance"], squares, weight))]
         *_, down, across = leaf.axes
         row = lerp(leaf.slots["row_var"], squares.mean(across, keepdims=True), weight)
         col = lerp(leaf.slots["col_var"], squares.mean(down, keepdims=True), weight)
         row, col = leaf.store("row_var", row), leaf.store("col_var", col)
-        return row / jnp.maximum(row.mean(down, keepdims=True), floor) * col
+        return [row / jnp.maximum(row.mean(down, keepdims=True), floor), col]
+
+    def clipping(self, u: jax.Array) -> jax.Array:
+        return jnp.maximum(1, rms(u) / self.clipping_threshold)
 
     def needs_params(self) -> bool:
         return True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adafactor(Factored):
+    name: ClassVar[str] = "adafactor"
+    eps: NonNegative | None
+    decoupled_weight_decay: Flag = True
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        rho = jnp.minimum(self.learning_rate, 1 / jnp.sqrt(as_float(t)))
+        return {**super().coefficients(t, scalars), "rho": rho}
+
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        eps = float(jnp.finfo(leaf.grad.dtype).eps) if self.eps is None else self.eps
+        variance = math.prod(self.factors(leaf, leaf.grad * leaf.grad, k["weight"], eps))
+        u = leaf.grad / jnp.sqrt(jnp.maximum(variance, eps * eps))
+        alpha = k["rho"] * jnp.maximum(self.min_scale, rms(leaf.param))
+        return -alpha / self.clipping(u) * u
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CerebrasAdafactor(Factored):
+    name: ClassVar[str] = "cerebras_adafactor"
+    eps: NonNegative
+    scale_parameter: Flag
+
+    def update(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        return self.step(leaf, k)  # The decay is part of the step.
+
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        # Each factor gets its own root: where both are near ε, their product is below float32.
+        factors = self.factors(leaf, leaf.grad * leaf.grad + self.eps, k["weight"], 0.0)
+        u = leaf.grad * math.prod(map(jax.lax.rsqrt, factors))
+        scale = jnp.maximum(self.min_scale, rms(leaf.param)) if self.scale_parameter else 1.0
+        return -self.learning_rate * scale * (u / self.clipping(u) + self.weight_decay * leaf.param)
 
 
 @OPTIMIZERS.register("torch", "Adafactor", eps=("eps", "min_scale"), d="clipping_threshold")

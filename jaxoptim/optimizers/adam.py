@@ -41,11 +41,14 @@ class Adam(Moments):
     name: ClassVar[str] = "adam"
     amsgrad: Flag = False
     eps_before_correction: Flag = False  # ε joins √v rather than √(v/c₂).
+    correct_bias: Flag = True
 
     def slots(self) -> Mapping[str, Any]:
         return {**super().slots(), **({"max_exp_avg_sq": 0.0} if self.amsgrad else {})}
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        if not self.correct_bias:
+            return {"step_size": self.learning_rate, "eps": self.eps}
         # √c₂ is moved into the scalars, which leaves one root and one division an entry.
         root_c2 = jnp.sqrt(bias_correction(self.b2, t))
         return {
@@ -57,7 +60,10 @@ class Adam(Moments):
         m, v = self.moments(leaf)
         if self.amsgrad:
             v = leaf.store("max_exp_avg_sq", jnp.maximum(leaf.slots["max_exp_avg_sq"], v))
-        return -k["step_size"] * m / (jnp.sqrt(v) + k["eps"])
+        return -k["step_size"] * m / self.denominator(v, k["eps"])
+
+    def denominator(self, v: jax.Array, eps: Any) -> jax.Array:
+        return jnp.sqrt(v) + eps
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxoptim.core.errors import TreeError
-from jaxoptim.core.fields import Real, ScalarOrSchedule, hyper
+from jaxoptim.core.fields import NonNegative, Real, ScalarOrSchedule, hyper
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.names import Tree, map_named
@@ -25,6 +25,7 @@ class ASGD(Rule):
     lambd: Real
     alpha: Real
     t0: Annotated[Any, hyper(allow_inf=True)]
+    initial_rate: NonNegative | None = None  # η₁, where it is not the learning rate.
 
     def slots(self) -> Mapping[str, Any]:
         return {"ax": 0.0}
@@ -35,8 +36,9 @@ class ASGD(Rule):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         # Each step uses the η and μ that the step before it computed.
         slowdown = jnp.exp(-self.alpha * jnp.log1p(self.lambd * self.learning_rate * as_float(t)))
+        first = self.learning_rate if self.initial_rate is None else self.initial_rate
         return {
-            "rate": jnp.where(t == 1, self.learning_rate, scalars["eta"]),
+            "rate": jnp.where(t == 1, first, scalars["eta"]),
             "weight": scalars["mu"],
             "eta": self.learning_rate * slowdown,
             "mu": 1 / jnp.maximum(1, as_float(t) - self.t0),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import NonNegative, ScalarOrSchedule
+from jaxoptim.core.fields import Flag, NonNegative, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.numerics import as_float, bias_correction, power
@@ -21,6 +21,7 @@ from jaxoptim.optimizers.adam import Moments
 class NAdam(Moments):
     name: ClassVar[str] = "nadam"
     momentum_decay: NonNegative
+    counts_mu_twice: Flag = False  # Πₜ₊₁ is taken as Πₜ·μₜ·μₜ₊₁.
 
     def scalar_slots(self) -> Mapping[str, float]:
         return {"mu_product": 1.0}
@@ -28,11 +29,12 @@ class NAdam(Moments):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         mu, mu_next = self.mu(as_float(t)), self.mu(as_float(t) + 1)
         product = scalars["mu_product"] * mu
+        product_next = product * mu_next * (mu if self.counts_mu_twice else 1)
         root_c2 = jnp.sqrt(bias_correction(self.b2, t))
         return {
             "mu_product": product,
             "of_grad": self.learning_rate * root_c2 * (1 - mu) / (1 - product),
-            "of_momentum": self.learning_rate * root_c2 * mu_next / (1 - product * mu_next),
+            "of_momentum": self.learning_rate * root_c2 * mu_next / (1 - product_next),
             "eps": self.eps * root_c2,
         }
 

@@ -5,12 +5,13 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxoptim.core.fields import ScalarOrSchedule
+from jaxoptim.core.fields import Flag, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import as_float, bias_correction, log
+from jaxoptim.core.numerics import as_float, bias_correction, is_constant, log, once
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Slots
 from jaxoptim.optimizers.adam import Moments
@@ -41,7 +42,9 @@ class RAdam(Moments):
         # ρ is a small difference of two large numbers, which float32 gets wrong by 0.4 at
         # β₂ = 0.9999. With a = −log β₂ it equals t·h(ta) + 1 − h(a), where nothing cancels.
         a, steps = -as_float(log(self.b2)), as_float(t)
-        rho = steps * _h(steps * a) + (1 - _h(a))
+        return self.rectify(steps * _h(steps * a) + (1 - _h(a)), t)
+
+    def rectify(self, rho: jax.Array, t: jax.Array) -> Coefficients:
         rectified = rho > 5
         limit = 2 / (1 - self.b2) - 1
         r_squared = _variance_term(rho) / _variance_term(as_float(limit))
@@ -55,6 +58,29 @@ class RAdam(Moments):
         m, v = self.moments(leaf)
         denominator = jnp.where(k["rectified"], jnp.sqrt(v) + self.eps, 1)
         return -k["step_size"] * m / denominator
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoundedRAdam(RAdam):
+    """For float32 parameters, ρ = ρ∞ − 2t·β₂ᵗ/c₂ with the rounding errors that the source makes.
+
+    They are part of a run: at β₂ = 0.999 the first rectified step is off by up to 0.6%.
+    """
+
+    rounds_limit: Flag  # Whether ρ∞ too is computed from β₂ in float32.
+
+    def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
+        b2 = float(np.float32(self.b2)) if is_constant(self.b2) else self.b2
+        limit = jnp.float32(2 / (1 - (b2 if self.rounds_limit else self.b2)) - 1)
+        # By way of c₂, β₂ᵗ is correctly rounded whatever the device's `pow` does.
+        power = once({"power": jnp.float32(1 - bias_correction(b2, t))})["power"]
+        rounded = self.rectify(limit - 2 * jnp.float32(t) * power / (1 - power), t)
+        return {**super().coefficients(t, scalars), **{f"{k}32": rounded[k] for k in rounded}}
+
+    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+        if leaf.grad.dtype == jnp.float32:
+            k = {key: k[f"{key}32"] for key in ("rectified", "step_size")}
+        return super().step(leaf, k)
 
 
 def _variance_term(rho: jax.Array) -> jax.Array:

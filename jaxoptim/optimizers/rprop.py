@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core.fields import Real, ScalarOrSchedule, hyper
+from jaxoptim.core.fields import NonNegative, Real, ScalarOrSchedule, hyper
 from jaxoptim.core.lift import lift
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
@@ -21,6 +21,7 @@ class Rprop(Rule):
     eta_plus: Annotated[Any, hyper(gt=1)]
     min_step_size: Real
     max_step_size: Annotated[Any, hyper(allow_inf=True)]
+    initial_rate: NonNegative | None = None  # Where s starts, if not at the learning rate.
 
     def slots(self) -> Mapping[str, Any]:
         return {"prev": 0.0, "step_size": 0.0}
@@ -31,7 +32,8 @@ class Rprop(Rule):
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         # Two signs, because XLA flushes the product of two tiny gradients to zero.
         agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.slots["prev"])
-        size = jnp.where(k["first"], self.learning_rate, leaf.slots["step_size"])
+        start = self.learning_rate if self.initial_rate is None else self.initial_rate
+        size = jnp.where(k["first"], start, leaf.slots["step_size"])
         size *= jnp.where(agreement > 0, self.eta_plus, jnp.where(agreement < 0, self.eta_minus, 1))
         # XLA's CPU back end copies both slots unless the clip is a `where` and `prev` reads `size`.
         size = jnp.maximum(size, self.min_step_size)

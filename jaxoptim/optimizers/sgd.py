@@ -22,6 +22,7 @@ class SGD(Rule):
     momentum: NonNegative
     dampening: Real
     nesterov: Flag
+    dampens_first: Flag = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,7 +37,7 @@ class SGD(Rule):
         # The first gradient to reach the buffer is not dampened, so `step` counts only those.
         return {
             "step": choose(self.momentum != 0, t, scalars["step"]),
-            "gain": jnp.where(t == 1, 1.0, 1 - self.dampening),
+            "gain": jnp.where((t > 1) | self.dampens_first, 1 - self.dampening, 1.0),
         }
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:

@@ -2,22 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, get_args
+from typing import Any, get_args
 
 import optax
 
 from jaxoptim.core.errors import ConfigError, suggestion
-from jaxoptim.core.fields import FieldError, Number, ScalarOrSchedule, checked, hyper
+from jaxoptim.core.fields import FieldError, Number, ScalarOrSchedule, checked
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
-from jaxoptim.core.numerics import is_constant
 from jaxoptim.core.registry import OPTIMIZERS, Entry
 from jaxoptim.optimizers.bert_adam import BertAdam, FusedAdam
 from jaxoptim.schedules.bert import BertWarmup, Shape
 from jaxoptim.schedules.functions import as_schedule
 from jaxoptim.transforms.guard import guard
 from jaxoptim.transforms.slow_weights import Lookahead
-
 
 
 def bert_adam(

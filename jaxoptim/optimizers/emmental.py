@@ -1,0 +1,19 @@
+"""Emmental's own optimizer. Its other eleven are torch's."""
+
+from functools import partial
+
+from jaxoptim.optimizers.adam import Adam
+from jaxoptim.optimizers.variants import variant
+
+variant(
+    "emmental",
+    "BertAdam",
+    partial(Adam, correct_bias=False, decoupled_weight_decay=True),
+    """Emmental's `BertAdam`: `jaxoptim.adamw` without bias correction.
+
+        θ ← θ − η·(m/(√v + ε) + λθ)
+
+    Unlike pytorch-pretrained-bert's, it neither clips nor warms up. optax has no namesake.
+    """,
+    {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01},
+)
