@@ -4,14 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bridges.export import to_torch
     from bridges.live import from_torch
+    from bridges.loading.load import load
     from bridges.parity import check_parity
     from bridges.report import ParityReport
 
-__all__ = ["ParityReport", "check_parity", "from_torch"]
+__all__ = ["ParityReport", "check_parity", "from_torch", "load", "to_torch"]
 
 # torch takes seconds to import and is optional, so it loads with the first name that needs it.
-_HOMES = {"ParityReport": "report", "check_parity": "parity", "from_torch": "live"}
+_HOMES = {
+    "ParityReport": "report",
+    "check_parity": "parity",
+    "from_torch": "live",
+    "load": "loading.load",
+    "to_torch": "export",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -20,10 +28,10 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"bridges.{_HOMES[name]}"), name)
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if error.name not in ("torch", "safetensors"):
             raise
-        message = f"bridges.{name} needs torch. Install jaxoptim with its extra: jaxoptim[torch]."
-        raise ModuleNotFoundError(message, name="torch") from error
+        message = f"bridges.{name} needs {error.name}. Install the extra jaxoptim[torch]."
+        raise ModuleNotFoundError(message, name=error.name) from error
 
 
 def __dir__() -> list[str]:

@@ -13,13 +13,16 @@ from jaxoptim.optimizers.adagrad import adagrad
 from jaxoptim.optimizers.adam import adam, adamw, sparse_adam
 from jaxoptim.optimizers.adamax import adamax
 from jaxoptim.optimizers.asgd import asgd, averaged_params
+from jaxoptim.optimizers.lamb import lamb
 from jaxoptim.optimizers.lbfgs import lbfgs
+from jaxoptim.optimizers.lion import lion
 from jaxoptim.optimizers.muon import muon
 from jaxoptim.optimizers.nadam import nadam
 from jaxoptim.optimizers.radam import radam
 from jaxoptim.optimizers.rmsprop import rmsprop
 from jaxoptim.optimizers.rprop import rprop
 from jaxoptim.optimizers.sgd import sgd
+from jaxoptim.recipe.composites import bert_adam
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules.by_name import schedule
@@ -60,12 +63,15 @@ __all__ = [
     "adamw",
     "asgd",
     "averaged_params",
+    "bert_adam",
     "clip_grad_norm",
     "clip_grad_value",
     "frozen",
     "guard",
     "has_gradient",
+    "lamb",
     "lbfgs",
+    "lion",
     "lookahead",
     "master_weights",
     "metrics",

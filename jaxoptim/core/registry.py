@@ -40,6 +40,12 @@ class Entry:
             return parameters[ours].default
         return tuple(parameters[part].default for part in ours)
 
+    def rate(self, arguments: Mapping[str, Any], step: Any) -> Any:
+        """An optimizer's learning rate after `step` updates, given its arguments."""
+        argument = self.respell("learning_rate")
+        rate = arguments.get(argument, self.default(argument))
+        return rate(step) if callable(rate) else rate
+
     def build(self, arguments: Mapping[str, Any]) -> Any:
         """Calls the factory with arguments in the source's spelling, which errors use too."""
         translated = dict(pair for item in arguments.items() for pair in self._translate(*item))
@@ -116,6 +122,10 @@ class Registry:
             return factory
 
         return enter
+
+    def put(self, entry: Entry) -> None:
+        """Enters an entry that was made by hand, in place of any of the same name."""
+        self._entries.setdefault(entry.source, {})[entry.name.lower()] = entry
 
     def find(self, name: str, source: str) -> Entry:
         """The entry for a name, or an error that suggests near ones."""

@@ -85,10 +85,7 @@ class Group(Data, kind="group"):
         """The learning rate after `step` updates, before any cut by `plateau`. 0 if frozen."""
         if self.optimizer is None:
             return 0.0
-        entry = OPTIMIZERS.find(self.optimizer, self.source)
-        argument = entry.respell("learning_rate")
-        rate = self.arguments.get(argument, entry.default(argument))
-        return rate(step) if callable(rate) else rate
+        return OPTIMIZERS.find(self.optimizer, self.source).rate(self.arguments, step)
 
 
 def _plain(value: Any) -> Any:

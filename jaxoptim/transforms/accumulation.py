@@ -145,10 +145,9 @@ class _Accumulator(Stage):
             active = {n: gradients[n].active is True or touched[i] for i, n in enumerate(names)}
             result, inner = method(window, state.inner, params, active=active, **extra)
             # New zeros, where a product with 0 would carry a NaN into the next window.
-            emptied = jax.tree.map(jnp.zeros_like, (pending, state.total, touched))
-            return result, AccumulateState(
-                calls, *emptied, jax.tree.map(cast_like, inner, state.inner)
-            )
+            zero, total, untouched = jax.tree.map(jnp.zeros_like, (pending, state.total, touched))
+            inner = jax.tree.map(cast_like, inner, state.inner)
+            return result, AccumulateState(calls, zero, total, untouched, inner)
 
         full = (pending >= self.settings.every) | jnp.asarray(extra.get("flush", False), bool)
         if self.settings.total_steps is not None:

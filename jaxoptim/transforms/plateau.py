@@ -85,7 +85,7 @@ class PlateauState(NamedTuple):
 class Plateau(Data, kind="plateau"):
     """The settings of `reduce_on_plateau` as plain data, for a `Recipe`.
 
-    The `value=` of call b, counted from 0, is read only if b ≥ `start` and `every` divides b.
+    The `value=` of call b, counted from 0, is read only if b ≥ `start` and `every` divides b + 1.
     """
 
     mode: Literal["min", "max"] = "min"
@@ -170,13 +170,13 @@ class _Reducer(Stage):
         outer = extra.get("adjust_rate") or (lambda rate: rate)
         extra["adjust_rate"] = lambda rate: outer(lowered(self.settings, cuts, rate))
         result, inner = method(grads, state.inner, params, **extra)
+        calls = optax.safe_increment(state.calls)
         if metric is not None:
             if jnp.size(metric) != 1:
                 raise ConfigError(f"value= must be one number, but has shape {jnp.shape(metric)}.")
             metric = jnp.asarray(metric, state.metric.dtype).reshape(())
-            due = (state.calls >= self.settings.start) & (state.calls % self.settings.every == 0)
+            due = (state.calls >= self.settings.start) & (calls % self.settings.every == 0)
             patience = optax.tree.where(due, _observe(self.settings, patience, metric), patience)
-        calls = optax.safe_increment(state.calls)
         return result, cuts, PlateauState(patience, state.metric, jnp.asarray(False), calls, inner)
 
 
