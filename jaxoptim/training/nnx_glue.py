@@ -1,5 +1,7 @@
-"""Puts weights and optimizer state into Flax NNX objects."""
+"""Puts weights and optimizer state into Flax NNX objects, and takes them out."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import optax
 from flax import nnx
 
 from jaxoptim.core.errors import TreeError, listing
-from jaxoptim.core.names import Tree, named_leaves, with_leaves
+from jaxoptim.core.names import Tree, lineage, named_leaves, with_leaves
 
 
 def resume(
@@ -22,9 +24,50 @@ def resume(
     def init(params: Tree) -> Any:  # Only the structure is taken, so no second state is allocated.
         return with_leaves(jax.eval_shape(tx.init, params), named_leaves(state))
 
-    optimizer = nnx.Optimizer(model, optax.GradientTransformation(init, tx.update), wrt=nnx.Param)
+    trained = set(named_leaves(params))
+    wrt: Any = (
+        nnx.Param
+        if trained == set(named_leaves(nnx.state(model, nnx.Param)))
+        else Named.of(trained)
+    )
+    optimizer = nnx.Optimizer(model, optax.GradientTransformation(init, tx.update), wrt=wrt)
     optimizer.tx = tx
     return optimizer
+
+
+def snapshot(model: nnx.Module, optimizer: nnx.Optimizer[Any]) -> tuple[Tree, Tree, Any]:
+    """The params, buffers and optimizer state, in variables that later steps leave alone."""
+    check_pair(model, optimizer)
+    params, buffers = jax.tree.map(lambda leaf: leaf, nnx.state(model, optimizer.wrt, ...))
+    # nnx.Optimizer boxes each leaf in its own way. A run has the containers that init gives.
+    structure = jax.tree.structure(jax.eval_shape(optimizer.tx.init, params))
+    leaves = jax.tree.leaves(optimizer.opt_state)
+    if len(leaves) != structure.num_leaves:
+        raise TreeError("The optimizer was made for another model. Pass the one that it trains.")
+    return params, buffers, jax.tree.unflatten(structure, leaves)
+
+
+def check_pair(model: Any, optimizer: Any) -> None:
+    """Raises unless these are an NNX model and an NNX optimizer."""
+    if not (isinstance(model, nnx.Module) and isinstance(optimizer, nnx.Optimizer)):
+        raise TreeError(
+            f"Expected an nnx.Module and its nnx.Optimizer, not {type(model).__name__} and "
+            f"{type(optimizer).__name__}. run.nnx_optimizer(model) makes one."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    """The NNX filter for the variables that hold some named leaves."""
+
+    paths: frozenset[str]
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "Named":
+        return cls(frozenset(ancestor for name in names for ancestor in lineage(name)))
+
+    def __call__(self, path: tuple[Any, ...], _: Any) -> bool:
+        return ".".join(map(str, path)) in self.paths
 
 
 def _check_fit(model: nnx.Module, weights: dict[str, Any], params: dict[str, Any]) -> None:
@@ -34,7 +77,7 @@ def _check_fit(model: nnx.Module, weights: dict[str, Any], params: dict[str, Any
     way_out = "Pass this model as like= when you make the run."
     if strangers := [n for n in weights if n not in (trained if n in params else variables)]:
         raise TreeError(f"The model has no place for {listing(strangers)}. {way_out}")
-    if unfilled := [name for name in trained if name not in params]:
+    if unfilled := [name for name in trained if name not in weights]:
         raise TreeError(f"The run has no value for {listing(unfilled)}. {way_out}")
     for name, value in weights.items():
         if jnp.shape(value) != jnp.shape(variables[name]):

@@ -1,14 +1,17 @@
 """A training run at some step."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from flax.training import train_state
 
+from jaxoptim.core.errors import TreeError
 from jaxoptim.core.names import Tree
+from jaxoptim.core.stock import stage_of
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training import linen_glue, nnx_glue
 
@@ -26,6 +29,8 @@ class Run:
         step: The number of updates so far, which is where the schedules stand.
         recipe: `tx` as plain data, or None if it was built by hand.
         notes: What was inferred, approximated or left behind. Read them.
+        origins: For each leaf that came from torch into a Flax model, its torch name and its
+            layout. `bridges.to_torch` reads it.
     """
 
     params: Tree = dataclasses.field(repr=False)
@@ -35,6 +40,66 @@ class Run:
     step: int
     recipe: Recipe | None = None
     notes: tuple[str, ...] = ()
+    origins: Mapping[str, tuple[str, str]] = dataclasses.field(default_factory=dict, repr=False)
+
+    @classmethod
+    def start(
+        cls, params: Tree, optimizer: Recipe | optax.GradientTransformation, *, buffers: Tree = None
+    ) -> Self:
+        """A run at step 0, from a `Recipe` or any optax transformation."""
+        recipe, tx = recipe_and_tx(optimizer)
+        return cls(params, {} if buffers is None else buffers, tx, tx.init(params), 0, recipe)
+
+    @classmethod
+    def from_nnx(
+        cls,
+        model: nnx.Module,
+        optimizer: nnx.Optimizer[Any],
+        *,
+        recipe: Recipe | None = None,
+        continues: "Run | None" = None,
+    ) -> Self:
+        """The run as an NNX model and its optimizer now hold it: the inverse of `nnx_optimizer`.
+
+        Each variable that the optimizer does not train is a buffer, random streams included.
+        Arrays are shared and not copied, so use the `Run` before a step donates them.
+
+        Args:
+            model: The model.
+            optimizer: Its optimizer.
+            recipe: What the transformation was built from, if `continues` lacks it.
+            continues: The run that this one came from. Its recipe, notes and origins are kept.
+        """
+        params, buffers, state = nnx_glue.snapshot(model, optimizer)
+        tx = optax.with_extra_args_support(optimizer.tx)
+        step = int(optimizer.step[...])
+        return cls(params, buffers, tx, state, step, *_inherited(continues, tx, recipe))
+
+    @classmethod
+    def from_train_state(
+        cls,
+        state: train_state.TrainState,
+        *,
+        buffers: Tree = None,
+        recipe: Recipe | None = None,
+        continues: "Run | None" = None,
+    ) -> Self:
+        """The run as a Linen `TrainState` now holds it: the inverse of `train_state`.
+
+        Args:
+            state: jaxoptim's `TrainState`, or Flax's. Fields that a subclass adds are not read.
+            buffers: The other collections, such as `{"batch_stats": ...}`, if they are not those of
+                `continues`.
+            recipe: What the transformation was built from, if `continues` lacks it.
+            continues: The run that this one came from. Its recipe, notes and origins are kept.
+        """
+        if not isinstance(state, train_state.TrainState):
+            raise TreeError(f"Expected a TrainState, not {type(state).__name__}. See from_nnx.")
+        if buffers is None:
+            buffers = {} if continues is None else continues.buffers
+        tx = optax.with_extra_args_support(state.tx)
+        inherited = _inherited(continues, tx, recipe)
+        return cls(state.params, buffers, tx, state.opt_state, int(state.step), *inherited)
 
     def nnx_optimizer(self, model: nnx.Module) -> nnx.Optimizer[Any]:
         """Fills `model` with the run's weights, and returns its optimizer at the run's step.
@@ -49,3 +114,24 @@ class Run:
         """A Linen `TrainState` at the run's step. Its `apply_gradients` also takes `active=`."""
         step = jnp.asarray(self.step, jnp.int32)
         return linen_glue.TrainState(step, apply_fn, self.params, self.tx, self.opt_state)
+
+
+def recipe_and_tx(
+    optimizer: Recipe | optax.GradientTransformation,
+) -> tuple[Recipe | None, optax.GradientTransformationExtraArgs]:
+    """The recipe, if `optimizer` is one, and the transformation."""
+    if isinstance(optimizer, Recipe):
+        return optimizer, optimizer.build()
+    stage_of(optimizer)  # Refuses what is no transformation.
+    return None, optax.with_extra_args_support(optimizer)
+
+
+def _inherited(
+    earlier: Run | None, tx: optax.GradientTransformation, recipe: Recipe | None
+) -> tuple[Recipe | None, tuple[str, ...], Mapping[str, tuple[str, str]]]:
+    """The recipe, notes and origins. A recipe says nothing about another transformation."""
+    if earlier is None:
+        return recipe, (), {}
+    if recipe is None and tx == earlier.tx:
+        recipe = earlier.recipe
+    return recipe, earlier.notes, earlier.origins

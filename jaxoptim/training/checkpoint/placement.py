@@ -1,0 +1,119 @@
+"""The containers and the devices that a restore puts arrays in: `like=` and `shardings=`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxoptim.core.data import decode
+from jaxoptim.core.errors import TreeError, listing, suggestion
+from jaxoptim.core.names import Tree, lineage, named_leaves, nearest_in
+from jaxoptim.training.checkpoint.leaves import Record, Sections, abstract
+from jaxoptim.training.nnx_glue import Named
+
+
+def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
+    """The params and the buffers of an NNX module, Linen variables or a tree of parameters."""
+    saved = records["params"]
+    if isinstance(like, nnx.Module):
+        params, buffers, _ = nnx.state(like, Named.of(saved), Named.of(records["buffers"]), ...)
+        known = {*saved, *records["buffers"]}
+        strangers = [name for name in named_leaves(nnx.state(like, nnx.Param)) if name not in known]
+    else:
+        params, buffers = like, {}
+        if isinstance(like, Mapping) and "params" in like and set(named_leaves(like)) != set(saved):
+            params, buffers = like["params"], {k: v for k, v in like.items() if k != "params"}
+        strangers = [name for name in named_leaves(params) if name not in saved]
+
+    way_out = "Pass the model that was saved, or no like=."
+    leaves = named_leaves(params)
+    if homeless := [name for name in saved if name not in leaves]:
+        raise TreeError(f"like= has no place for {listing(homeless)}. {way_out}")
+    if strangers:
+        raise TreeError(f"The checkpoint has no value for {listing(strangers)}. {way_out}")
+    for tree, section in ((params, saved), (buffers, records["buffers"])):
+        for name, leaf in named_leaves(tree).items():
+            if name in section and (shape := abstract(section[name]).shape) != jnp.shape(leaf):
+                raise TreeError(
+                    f"{name!r} has shape {shape} in the checkpoint, but {jnp.shape(leaf)} in "
+                    f"like=. {way_out}"
+                )
+    return params, buffers
+
+
+def shardings_of(tree: Tree) -> dict[str, Sharding]:
+    """The shardings of those leaves that lie on a mesh of real devices."""
+    found = {name: getattr(leaf, "sharding", None) for name, leaf in named_leaves(tree).items()}
+    return {
+        name: sharding
+        for name, sharding in found.items()
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
+    }
+
+
+def resolve_shardings(shardings: Any, records: Sections) -> dict[str, dict[str, Sharding]]:
+    """The shardings that the argument `shardings` gives to params and to buffers, by name."""
+    sections = {section: records[section] for section in ("params", "buffers")}
+    if isinstance(shardings, Mesh):
+        return {
+            section: {name: _as_saved(name, record, shardings) for name, record in named.items()}
+            for section, named in sections.items()
+        }
+    given = named_leaves(shardings)
+    known = {
+        ancestor for named in sections.values() for name in named for ancestor in lineage(name)
+    }
+    given = {k if k in known else ".".join(_without_collection(k)): s for k, s in given.items()}
+    for key, sharding in given.items():
+        if not isinstance(sharding, Sharding):
+            raise TreeError(
+                f"shardings has {sharding!r:.60} at {key!r}. Pass a Mesh, a Sharding such as "
+                "NamedSharding(mesh, spec), or a tree of Shardings."
+            )
+        if key not in known:
+            raise TreeError(
+                f"shardings names {key!r}, which the checkpoint lacks. {suggestion(key, known)}"
+            )
+    return {
+        section: {n: given[key] for n in named if (key := nearest_in(n, given)) is not None}
+        for section, named in sections.items()
+    }
+
+
+def _without_collection(key: str) -> list[str]:
+    """Linen's shardings start with "params", which is no part of a parameter's name."""
+    parts = key.split(".")
+    return parts[1:] if parts[0] == "params" else parts
+
+
+def _as_saved(name: str, record: Record, mesh: Mesh) -> Sharding:
+    spec = PartitionSpec(*decode(record.get("spec", [])))
+    if absent := set(jax.tree.leaves(tuple(spec))) - set(mesh.axis_names):
+        raise TreeError(
+            f"{name!r} was saved as {spec}, but the mesh has no axis {listing(sorted(absent))}. "
+            "Pass a tree of Shardings."
+        )
+    return NamedSharding(mesh, spec)
+
+
+def replicated_beside(shardings: Sections) -> Sharding | None:
+    """The sharding that puts a whole array on each device that `shardings` use."""
+    first = next((sharding for named in shardings.values() for sharding in named.values()), None)
+    return NamedSharding(first.mesh, PartitionSpec()) if isinstance(first, NamedSharding) else first
+
+
+def check_sharding(name: str, record: Record, sharding: Sharding) -> None:
+    """Raises unless `sharding` can cut the array that `record` describes."""
+    shape = abstract(record).shape
+    try:
+        if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(shape):
+            raise ValueError("it has too few axes")
+        sharding.shard_shape(shape)
+    except ValueError as error:
+        raise TreeError(
+            f"{name!r} has shape {shape}, which {sharding} cannot cut: {error!s:.200}. Give it a "
+            "sharding of its own."
+        ) from None
