@@ -1,13 +1,40 @@
 """The Flax model that a run moves into."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from flax.core import meta
 
-from jaxoptim.core.errors import MigrationError
+from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """One variable of a model.
+
+    Attributes:
+        name: Its name in the tree of params or of buffers.
+        label: That name without a Linen collection.
+        shape: Its shape.
+        dtype: Its dtype.
+        sharding: Its devices, or None for the default one.
+        is_buffer: Whether it is no parameter.
+        required: Whether it must be filled, as parameters and running statistics must.
+    """
+
+    name: str
+    label: str
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+    is_buffer: bool
+    required: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,45 +44,92 @@ class Target:
     Attributes:
         params: The tree of parameters.
         buffers: The tree of the other variables.
-        buffer_paths: Each buffer's name in `buffers`, by its name without a Linen collection.
-        statistics: The buffers that must be filled: running statistics.
+        leaves: The leaves of both.
+        layers: The modules of an NNX model, by name.
+        notes: What a user should know about it.
     """
 
     params: Tree
     buffers: Tree
-    buffer_paths: dict[str, str]
-    statistics: set[str]
+    leaves: Sequence[Leaf]
+    layers: Mapping[str, nnx.Module] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()
 
-    def leaves(self, *, buffers: bool) -> dict[str, Any]:
-        """The parameters or the buffers, by name."""
-        if not buffers:
-            return named_leaves(self.params)
-        leaves = named_leaves(self.buffers)
-        return {name: leaves[path] for name, path in self.buffer_paths.items()}
+    @functools.cached_property
+    def by_name(self) -> dict[str, Leaf]:
+        return {leaf.name: leaf for leaf in self.leaves}
 
     def filled_buffers(self, values: dict[str, Any]) -> Tree:
         """`buffers` with these values. An NNX model keeps its other variables to itself."""
-        by_path = {self.buffer_paths[name]: value for name, value in values.items()}
         buffers = self.buffers
         if isinstance(buffers, nnx.State):
-            buffers = nnx.filter_state(buffers, lambda path, _: ".".join(map(str, path)) in by_path)
-        return with_leaves(buffers, by_path)
+            buffers = nnx.filter_state(buffers, lambda path, _: _dotted(path) in values)
+        return with_leaves(buffers, values)
 
 
 def read_target(like: Any) -> Target:
     """Splits an NNX module, Linen variables or a tree of parameters into params and buffers."""
-    if isinstance(like, nnx.Module):
-        params, statistics, _ = nnx.state(like, nnx.Param, nnx.BatchStat, ...)
-        buffers = nnx.state(like, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
-        paths = {name: name for name in named_leaves(buffers)}
-        return Target(params, buffers, paths, set(named_leaves(statistics)))
+    if isinstance(like, nnx.Module | nnx.State):
+        state = like if isinstance(like, nnx.State) else nnx.state(like)
+        params, statistics, _ = nnx.filter_state(state, nnx.Param, nnx.BatchStat, ...)
+        buffers = nnx.filter_state(state, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
+        modules = nnx.iter_modules(like) if isinstance(like, nnx.Module) else ()
+        target = _target(params, buffers, set(named_leaves(statistics)), in_collections=False)
+        return dataclasses.replace(target, layers={_dotted(path): m for path, m in modules})
     if not isinstance(like, Mapping):
         raise MigrationError(
             f"like= is a {type(like).__name__}. Pass an nnx.Module, or the variables that a Linen "
             "model's init returns."
         )
     if "params" not in like:
-        return Target(like, {}, {}, set())
+        return _target(like, {}, set(), in_collections=False)
     collections = {key: tree for key, tree in like.items() if key != "params"}
-    paths = {path.partition(".")[2]: path for path in named_leaves(collections)}
-    return Target(like["params"], collections, paths, set(named_leaves(like.get("batch_stats"))))
+    statistics = set(named_leaves({"batch_stats": like.get("batch_stats")}))
+    return _target(like["params"], collections, statistics, in_collections=True)
+
+
+def run_target(params: Tree, buffers: Tree) -> Target:
+    """The variables of a run."""
+    in_collections = isinstance(buffers, Mapping) and "batch_stats" in buffers
+    return _target(params, buffers, set(), in_collections=in_collections)
+
+
+def _target(params: Tree, buffers: Tree, statistics: set[str], *, in_collections: bool) -> Target:
+    leaves, unplaced = [], []
+    for is_buffer, tree in enumerate((params, buffers)):
+        boxes = named_leaves(tree, lambda node: isinstance(node, meta.Partitioned))
+        for name, value in named_leaves(tree).items():
+            spec, mesh, sharding = _devices(value, boxes.get(name))
+            if sharding is None and spec is not None:
+                mesh = mesh if isinstance(mesh, jax.sharding.Mesh) else jax.sharding.get_mesh()
+                if not mesh.empty and set(jax.tree.leaves(tuple(spec))) <= set(mesh.axis_names):
+                    sharding = jax.NamedSharding(mesh, spec)
+                elif any(spec):
+                    unplaced.append(name)
+            label = name.partition(".")[2] if is_buffer and in_collections else name
+            dtype = value.dtype if hasattr(value, "dtype") else jnp.result_type(value)
+            shape = tuple(getattr(value, "shape", ()))
+            required = not is_buffer or name in statistics
+            leaves.append(Leaf(name, label, shape, dtype, sharding, bool(is_buffer), required))
+    note = (
+        "These ask for mesh axes that no current mesh has, so they are not sharded (migrate under "
+        f"`with jax.set_mesh(mesh):`): {listing(unplaced)}."
+    )
+    return Target(params, buffers, leaves, notes=[note] * bool(unplaced))
+
+
+def _devices(value: Any, box: Any) -> tuple[Any, Any, Any]:
+    """A leaf's partition spec and mesh, or else its sharding if that names real devices."""
+    sharding = getattr(value, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding):
+        if isinstance(sharding.mesh, jax.sharding.Mesh) and not sharding.mesh.empty:
+            return None, None, sharding
+        if any(sharding.spec) or not isinstance(box, meta.Partitioned):
+            return sharding.spec, None, None
+    if isinstance(box, meta.Partitioned):
+        return box.get_partition_spec(), box.mesh, None
+    return None, None, sharding if getattr(value, "committed", False) else None
+
+
+def _dotted(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))

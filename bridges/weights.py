@@ -2,14 +2,26 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
 
 from jaxoptim.core.errors import MigrationError
 
-Layer: TypeAlias = Literal["linear", "conv", "embedding", "norm", "other", "unknown"]
+Layer: TypeAlias = Literal[
+    "linear",
+    "gpt2_conv1d",
+    "conv",
+    "conv_transpose",
+    "attention",
+    "embedding",
+    "norm",
+    "other",
+    "unknown",
+]
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Skeleton(nn.Module):
@@ -20,9 +32,11 @@ _LAYERS: dict[Layer, tuple[type[nn.Module], ...]] = {
     "unknown": (Skeleton,),
     "linear": (nn.Linear,),
     "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    "conv_transpose": (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    "attention": (nn.MultiheadAttention,),
     "embedding": (nn.Embedding, nn.EmbeddingBag),
     "norm": (
-        *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+        *BATCH_NORMS,
         *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d),
         *(nn.LayerNorm, nn.GroupNorm, nn.RMSNorm),
     ),
@@ -34,6 +48,7 @@ class Use(NamedTuple):
 
     name: str
     layer: Layer
+    module: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,13 +63,25 @@ class Weight:
     def name(self) -> str:
         return self.uses[0].name
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def has_known_layer(self) -> bool:
+        return any(use.layer not in ("other", "unknown") for use in self.uses)
+
+    @property
+    def is_trainable(self) -> bool:
+        """Whether it surely is. A checkpoint does not tell parameters from buffers."""
+        return self.tensor.requires_grad and self.uses[0].layer != "unknown"
+
 
 def read_weights(model: nn.Module) -> list[Weight]:
     """The model's parameters and persistent buffers, each once."""
     weights: dict[int, Weight] = {}
     for prefix, module in _modules(model, ""):
-        kinds = [kind for kind, classes in _LAYERS.items() if isinstance(module, classes)]
-        layer: Layer = kinds[0] if kinds else "other"
+        layer = _layer(module)
         for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is None or attribute in module._non_persistent_buffers_set:
                 continue
@@ -63,8 +90,16 @@ def read_weights(model: nn.Module) -> list[Weight]:
                     f"{prefix + attribute!r} has no values yet. Load or initialize the model first."
                 )
             weight = Weight(tensor, attribute in module._buffers, [])
-            weights.setdefault(id(tensor), weight).uses.append(Use(prefix + attribute, layer))
+            use = Use(prefix + attribute, layer, module)
+            weights.setdefault(id(tensor), weight).uses.append(use)
     return list(weights.values())
+
+
+def _layer(module: nn.Module) -> Layer:
+    # transformers' Conv1D is a Linear whose weight is (in, out), with `nf` outputs.
+    if hasattr(module, "nf") and any(cls.__name__ == "Conv1D" for cls in type(module).__mro__):
+        return "gpt2_conv1d"
+    return next((kind for kind, classes in _LAYERS.items() if isinstance(module, classes)), "other")
 
 
 def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:

@@ -7,12 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from pydantic import Field
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.fields import Count, Flag, NonNegative, Real, ScalarOrSchedule
-from jaxoptim.core.layout import Layout
+from jaxoptim.core.layout import Axes, Layout, flat_axes
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.numerics import lerp
@@ -39,10 +40,12 @@ class Muon(Rule):
         buffer = lerp(leaf.slots["momentum_buffer"], leaf.grad, 1 - self.beta)
         buffer = leaf.store("momentum_buffer", buffer)
         direction = lerp(leaf.grad, buffer, self.beta) if self.nesterov else buffer
-        rows, columns = (direction.shape[axis] for axis in leaf.axes)
+        rows, columns = (math.prod(buffer.shape[a] for a in flat_axes([own])) for own in leaf.axes)
         # torch iterates on the wide side. For a square matrix, that choice shows in the rounding.
-        axes = leaf.axes[::-1] if rows > columns else leaf.axes
-        orthogonal = self.newton_schulz(direction.transpose(axes)).transpose(axes)
+        axes = flat_axes(leaf.axes[::-1] if rows > columns else leaf.axes)
+        wide = direction.transpose(axes)
+        orthogonal = self.newton_schulz(wide.reshape(min(rows, columns), max(rows, columns)))
+        orthogonal = orthogonal.reshape(wide.shape).transpose(np.argsort(axes).tolist())
         if self.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
         else:

@@ -1,0 +1,153 @@
+"""The ways in which a torch tensor's entries are rearranged for Flax."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bridges.layouts.place import Place, Shape
+from bridges.tensors import Array
+from jaxoptim.core.errors import MigrationError, suggestion
+from jaxoptim.core.globs import matching
+from jaxoptim.core.layout import Axes, flax_axes
+
+Function: TypeAlias = Callable[[Array], Any]
+Convert: TypeAlias = Mapping[str, str | Function]
+"""By torch name or glob: one of `LAYOUTS`, or a function that rearranges a NumPy array."""
+
+LAYOUTS = ("same", "kernel", "flipped")
+THIRDS = ("query", "key", "value")
+
+
+def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[str, Any]:
+    """The user's conversion for each of `names` that has one."""
+    if not isinstance(convert, Mapping | None):
+        raise MigrationError("convert= should map torch names or globs to layouts or functions.")
+    found: dict[str, Any] = {}
+    for glob, conversion in (convert or {}).items():
+        if not callable(conversion) and conversion not in LAYOUTS:
+            raise MigrationError(
+                f"convert gives {glob!r} the layout {conversion!r}. Use a function, or one of "
+                f"{LAYOUTS}."
+            )
+        if not (matched := matching([glob], dict.fromkeys(names))):
+            raise MigrationError(
+                f"convert has {glob!r}, which matches no weight of the torch model. "
+                f"{suggestion(glob, names)}"
+            )
+        for name in matched:
+            if found.setdefault(name, conversion) != conversion:
+                raise MigrationError(f"convert has two entries that match {name!r}. Keep one.")
+    return found
+
+
+def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | None:
+    """The place that a layout gives a tensor in a leaf of this shape, if it fits."""
+    arrange, axes, arranged = _recipe(layout, source, shape)
+    if math.prod(source) == math.prod(shape) == 1 and arranged != shape:
+        return Place(name, layout, source, shape, arrange, None)
+    if (runs := _runs(arranged, shape)) is None:
+        return None
+    return Place(name, layout, source, shape, arrange, _regrouped(axes, runs))
+
+
+def expected_shape(layout: str, source: Shape, shape: Shape) -> Shape:
+    """The shape that a layout gives a tensor, for a leaf that has `shape`."""
+    return _recipe(layout, source, shape)[2]
+
+
+def _recipe(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequence[Any], Shape]:
+    """A function that gives a view, where torch's axes then lie, and the shape of the result."""
+    rank = len(source)
+    if layout == "flipped" and rank > 2:
+        groups = shape[-1] // source[1] if shape and source[1] else 1
+        groups = groups if groups and source[0] % groups == 0 else 1
+        arranged = (*source[2:], source[0] // groups, source[1] * groups)
+        return functools.partial(_flip, groups), (rank - 2, rank - 1, *range(rank - 2)), arranged
+    axes: Sequence[Any] = range(rank) if layout == "same" else flax_axes(rank)
+    order = np.argsort(axes).tolist()
+    if layout in THIRDS and rank:
+        length = source[0] // 3
+        rows = slice(start := THIRDS.index(layout) * length, start + length)
+        arranged = tuple((length, *source[1:])[axis] for axis in order)
+        return lambda array: array[rows].transpose(order), axes, arranged
+    return lambda array: array.transpose(order), axes, tuple(source[axis] for axis in order)
+
+
+def _flip(groups: int, array: Array) -> Array:
+    """A transposed convolution's (in, out / groups, *window) as an ordinary one's kernel."""
+    window = tuple(range(3, array.ndim + 1))
+    grouped = array.reshape(groups, len(array) // groups, *array.shape[1:])
+    return np.flip(grouped, window).transpose(*window, 1, 0, 2)
+
+
+def _runs(coarse: Shape, fine: Shape) -> list[tuple[int, ...]] | None:
+    """For each axis of `coarse`, the run of axes of `fine` that it is split into, as for heads."""
+    if coarse == fine:
+        return [(axis,) for axis in range(len(fine))]
+    runs, start = [], 0
+    for index, length in enumerate(coarse):
+        stops = [len(fine)] if index == len(coarse) - 1 else range(start + 1, len(fine))
+        stop = next((s for s in stops if s > start and math.prod(fine[start:s]) == length), None)
+        if stop is None:
+            return None
+        runs.append(tuple(range(start, start := stop)))
+    return runs or None
+
+
+def _regrouped(axes: Sequence[int], runs: Sequence[tuple[int, ...]]) -> Axes:
+    return tuple(runs[axis] if len(runs[axis]) > 1 else runs[axis][0] for axis in axes)
+
+
+def trace(function: Function, weight: str, source: Shape) -> dict[str | None, Array]:
+    """Where a user's function sends each entry, by the key of the part, or None if there is one.
+
+    Slots follow by the same function, and `to_torch` undoes it, so it may only rearrange.
+    """
+    size = math.prod(source)
+    try:
+        result = function(np.arange(size).reshape(source))
+        results = result if isinstance(result, Mapping) else {None: result}
+        parts = {key: np.asarray(part) for key, part in results.items()}
+    except Exception as error:
+        raise MigrationError(
+            f"The conversion of {weight!r} raised {error!r}. It gets a NumPy array of shape "
+            f"{source}, and returns an array or a dict of them."
+        ) from error
+    entries = np.concatenate([np.empty(0, int), *(part.reshape(-1) for part in parts.values())])
+    entries.sort()
+    if not np.array_equal(entries, np.arange(size)):
+        raise MigrationError(
+            f"The conversion of {weight!r} changes, drops or repeats entries, which the "
+            "optimizer's slots cannot follow. Let it only rearrange them, and do any arithmetic "
+            "in the Flax model."
+        )
+    return parts
+
+
+def custom(
+    function: Function, key: str | None, positions: Array, source: Shape, name: str, shape: Shape
+) -> Place | None:
+    """The place for one part of what `trace` found, if it fits a leaf of this shape."""
+    if _runs(positions.shape, shape) is None:
+        return None
+
+    def arrange(array: Array) -> Array:
+        return np.asarray(function(array) if key is None else function(array)[key])
+
+    return Place(name, "custom", source, shape, arrange, _axes(positions.reshape(shape), source))
+
+
+def _axes(positions: Array, source: Shape) -> Axes | None:
+    """Where torch's axes lie, if each axis of the leaf runs along just one of them."""
+    runs: list[list[int]] = [[] for _ in source]
+    for axis in range(positions.ndim):
+        line = np.moveaxis(positions, axis, -1)[(0,) * (positions.ndim - 1)]
+        moving = [np.ptp(index) > 0 for index in np.unravel_index(line, source)]
+        if sum(moving) > 1:
+            return None
+        idle = [length == 1 and not run for length, run in zip(source, runs, strict=True)]
+        runs[np.argmax(moving if any(moving) else idle)].append(axis)
+    return _regrouped(range(len(runs)), [tuple(run) for run in runs]) if all(runs) else None

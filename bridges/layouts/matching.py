@@ -1,0 +1,166 @@
+"""Finds each weight's leaves in a Flax model. Nothing may be left over on either side."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bridges.layouts import conversions
+from bridges.layouts.conversions import Function
+from bridges.layouts.evidence import Choices, settle
+from bridges.layouts.place import Place
+from bridges.layouts.spelling import Option, Rename, options, plain, renamer
+from bridges.targets import Leaf, Target
+from bridges.weights import Use, Weight
+from jaxoptim.core.errors import MigrationError, listing
+from jaxoptim.core.names import lineage
+
+
+def match(
+    weights: Sequence[Weight],
+    target: Target,
+    rename: Rename | None,
+    converted: Mapping[str, Any],
+    notes: list[str],
+) -> dict[str, tuple[Place, ...]]:
+    """The places of each weight, by its torch name. One that is left behind has none."""
+    new_name, leaves = renamer(rename, weights), _Leaves(target)
+    choices: dict[Weight, Choices] = {}
+    homeless, left_behind = [], []
+    for weight in weights:
+        renamed = {use: name for use in weight.uses if (name := new_name(use.name)) is not None}
+        conversion = next((converted[u.name] for u in weight.uses if u.name in converted), None)
+        if renamed and callable(conversion):
+            choices[weight] = [leaves.claim_custom(weight, renamed, conversion)]
+        elif found := leaves.claim(weight, renamed, conversion):
+            choices[weight] = found
+        elif renamed and not weight.name.endswith("num_batches_tracked"):
+            homeless.append(weight.name)
+        else:
+            left_behind.append(weight.name)
+    _check_all_placed(homeless, leaves.unclaimed())
+    if left_behind:
+        notes.append(
+            f"Left behind, as the Flax model has no place for them: {listing(left_behind)}."
+        )
+    return {weight.name: () for weight in weights} | settle(choices, target, notes)
+
+
+def _check_all_placed(homeless: list[str], free: list[Leaf]) -> None:
+    if homeless:
+        raise MigrationError(
+            f"like= has no place for {listing(homeless)}. Its free places are: "
+            f"{listing(leaf.label for leaf in free) or 'none'}. Map names with "
+            "rename={'torch.module': 'flax.module'}, or drop a tensor with rename={'name': None}."
+        )
+    if unfilled := [leaf.label for leaf in free if leaf.required]:
+        raise MigrationError(
+            f"Nothing in the torch model fills {listing(unfilled)} of like=. Make the two models "
+            "agree, in use_bias= for example, and let tied weights stand once."
+        )
+
+
+class _Leaves:
+    """The leaves of a Flax model, each of which one weight may claim."""
+
+    def __init__(self, target: Target) -> None:
+        self._leaves = target.leaves
+        self._owners: dict[Leaf, str] = {}
+        self._exact, self._plain = collections.defaultdict(list), collections.defaultdict(list)
+        for leaf in self._leaves:
+            self._exact[leaf.label].append(leaf)
+            self._plain[plain(leaf.label)].append(leaf)
+
+    def unclaimed(self) -> list[Leaf]:
+        return [leaf for leaf in self._leaves if leaf not in self._owners]
+
+    def claim(self, weight: Weight, renamed: dict[Use, str], layout: str | None) -> Choices:
+        """The weight's places under each layout that fits their shapes."""
+        found: dict[tuple[Leaf, ...], list[tuple[str, ...]]] = {}
+        for use, name in renamed.items():
+            for option in options(use, name, weight.tensor.ndim):
+                if leaves := self._all_of(weight, option):
+                    found.setdefault(leaves, list(option.values()))
+                    break
+        if not found:
+            return []
+        self._check_single(weight, [leaves[0] for leaves in found])
+        ((leaves, layouts),) = found.items()
+        if len(leaves) > 1:
+            return [tuple(self._fitting(weight, *p)[0] for p in zip(leaves, layouts, strict=True))]
+        fitting = self._fitting(weight, leaves[0], [layout] if layout else layouts[0])
+        return [(place,) for place in fitting]
+
+    def claim_custom(
+        self, weight: Weight, renamed: dict[Use, str], function: Function
+    ) -> tuple[Place, ...]:
+        """The places for what a user's function returns. A dict's keys are the leaves' names."""
+        places = []
+        for key, positions in conversions.trace(function, weight.name, weight.shape).items():
+            if key is None:
+                ways = [o for u, n in renamed.items() for o in options(u, n, weight.tensor.ndim)]
+                names = [name for way in ways if len(way) == 1 for name in way]
+            else:  # A key counts from the nearest module that has it.
+                names = [f"{m}.{key}".lstrip(".") for n in renamed.values() for m in lineage(n)]
+            leaf = next((leaf for name in names if (leaf := self._find(weight, name))), None)
+            if leaf is None:
+                raise MigrationError(
+                    f"like= has no place for {key or names[0]!r}, which the conversion of "
+                    f"{weight.name!r} gives. Use rename=, or return {{'leaf name': array}}."
+                )
+            self._own(weight, leaf)
+            place = conversions.custom(
+                function, key, positions, weight.shape, leaf.name, leaf.shape
+            )
+            if place is None:
+                raise MigrationError(
+                    f"The conversion of {weight.name!r} gives shape {positions.shape}, but "
+                    f"{leaf.label!r} of like= is {leaf.shape}. Make the two agree."
+                )
+            places.append(place)
+        return tuple(places)
+
+    def _all_of(self, weight: Weight, option: Option) -> tuple[Leaf, ...]:
+        leaves = tuple(leaf for name in option if (leaf := self._find(weight, name)))
+        return leaves if len(leaves) == len(option) else ()
+
+    def _find(self, weight: Weight, name: str) -> Leaf | None:
+        found = self._exact.get(name) or self._plain.get(plain(name), [])
+        found = [leaf for leaf in found if leaf.is_buffer == weight.is_buffer] or found
+        self._check_single(weight, found)
+        return found[0] if found else None
+
+    def _check_single(self, weight: Weight, found: Sequence[Leaf]) -> None:
+        if len(found) > 1:
+            raise MigrationError(
+                f"{weight.name!r} is one tensor in torch, but fits "
+                f"{listing(leaf.label for leaf in found)} in like=. Let a tied weight stand once "
+                "in Flax (Embed.attend does that), or use rename=."
+            )
+
+    def _own(self, weight: Weight, leaf: Leaf) -> None:
+        if self._owners.setdefault(leaf, weight.name) != weight.name:
+            raise MigrationError(
+                f"Both {self._owners[leaf]!r} and {weight.name!r} map to {leaf.label!r}. Use "
+                "rename=."
+            )
+        if leaf.is_buffer and weight.is_trainable:
+            raise MigrationError(
+                f"{weight.name!r} is a parameter in torch, but {leaf.label!r} is none in like=. "
+                "Make it one, or freeze it in torch."
+            )
+
+    def _fitting(self, weight: Weight, leaf: Leaf, layouts: Sequence[str]) -> list[Place]:
+        self._own(weight, leaf)
+        places = [
+            conversions.built_in(each, weight.shape, leaf.name, leaf.shape) for each in layouts
+        ]
+        if fitting := [place for place in places if place is not None]:
+            return fitting
+        shapes = {
+            str(conversions.expected_shape(each, weight.shape, leaf.shape)) for each in layouts
+        }
+        raise MigrationError(
+            f"{weight.name!r} has shape {weight.shape}, so {leaf.label!r} of like= should be "
+            f"{' or '.join(sorted(shapes))}, but it is {leaf.shape}. Make the two layers agree, "
+            "or pass convert=."
+        )

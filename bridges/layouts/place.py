@@ -1,0 +1,165 @@
+"""One leaf on the JAX side, and how a torch tensor and its slots get there and back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bridges.tensors import Array, to_jax, to_numpy
+from jaxoptim.core.errors import MigrationError
+from jaxoptim.core.layout import Axes
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """A leaf that holds a torch tensor, or a part of one.
+
+    Attributes:
+        name: The leaf's name.
+        layout: The name of the conversion.
+        source: The shape of the whole tensor in torch.
+        shape: The leaf's shape.
+        arrange: From an array in torch's layout to the leaf's entries, in the leaf's order.
+        torch_axes: Where torch's axes lie in the leaf, or None if the conversion mixes them.
+        dtype: The leaf's dtype, if `like=` sets one.
+        sharding: The leaf's sharding, if it has one.
+        is_buffer: Whether the leaf is among the buffers, and not the params.
+    """
+
+    name: str
+    layout: str
+    source: Shape
+    shape: Shape
+    arrange: Callable[[Array], Array]
+    torch_axes: Axes | None
+    dtype: Any = None
+    sharding: Any = None
+    is_buffer: bool = False
+
+    @property
+    def axes(self) -> Axes:
+        """The axes for a rule that works on rows and columns."""
+        return tuple(range(len(self.shape))) if self.torch_axes is None else self.torch_axes
+
+    @property
+    def is_part(self) -> bool:
+        return math.prod(self.shape) < math.prod(self.source)
+
+    def move(self, tensor: Any, dtype: Any = None) -> jax.Array:
+        """This leaf's share of a weight, or of a slot of the same shape."""
+        entries = self.arrange(to_numpy(tensor))
+        return to_jax(entries, dtype or self.dtype, self.sharding, self.shape)
+
+    def move_slot(self, slot: str, state: Mapping[str, Any], template: Any) -> jax.Array:
+        """`state[slot]` as the successor of `template`, whose memory is given up."""
+        value, shape = to_numpy(state[slot]), tuple(template.shape)
+        expected = self.slot_shape(slot, shape)
+        if _squeezed(value.shape) != _squeezed(expected):
+            raise MigrationError(
+                f"The slot {slot!r} of {self.name!r} has shape {value.shape} in torch, where "
+                f"{expected} is needed. The optimizer's state belongs to other parameters."
+            )
+        dtype, value = template.dtype, value.reshape(expected)
+        sharding = self.sharding and getattr(template, "sharding", None)
+        if isinstance(template, jax.Array):
+            template.delete()
+        if shape == self.shape:
+            return self.move(value, dtype)
+        if len(shape) == len(self.shape):
+            value = _collapse(self._spread(value), shape) * self._share(slot, state)
+        return to_jax(value, dtype, sharding, shape)
+
+    def slot_shape(self, slot: str, shape: Shape) -> Shape:
+        """The shape in torch of a slot that has `shape` here. Averaged axes have length 1."""
+        if shape == self.shape:
+            return self.source
+        if len(shape) != len(self.shape) and (not shape or self.layout == "same"):
+            return shape
+        if self.torch_axes is None or len(shape) != len(self.shape):
+            raise MigrationError(
+                f"The slot {slot!r} holds a number for each row or column, but the conversion to "
+                f"{self.name!r} mixes them. Give that layer torch's layout in the Flax model."
+            )
+        averaged = [all(shape[axis] == 1 for axis in np.ravel(own)) for own in self.torch_axes]
+        return tuple(1 if gone else n for gone, n in zip(averaged, self.source, strict=True))
+
+    def put_back(self, leaf: Any, whole: Array) -> None:
+        """Writes the leaf's entries where they lie in `whole`, which has torch's shape."""
+        if self.layout == "custom":
+            positions = self.arrange(np.arange(whole.size).reshape(whole.shape))
+            whole.reshape(-1)[positions.reshape(-1)] = np.reshape(leaf, -1)
+        else:  # The other conversions give views.
+            view = self.arrange(whole)
+            view[...] = np.reshape(leaf, view.shape)
+
+    def _spread(self, statistic: Array) -> Array:
+        return self.arrange(np.broadcast_to(statistic, self.source)).reshape(self.shape)
+
+    def _share(self, slot: str, state: Mapping[str, Any]) -> float:
+        """The factor on a statistic that was averaged over all parts of a split tensor.
+
+        A factored second moment is rows × columns / mean(rows), and a part divides by the mean of
+        its own rows. This makes up for that, to the nearest power of two so that it can be undone.
+        """
+        if not self.is_part:
+            return 1.0
+        arrays = [to_numpy(value) for key, value in state.items() if key != slot]
+        others = [a for a in arrays if a.ndim == len(self.source) and a.shape != self.source]
+        if len(others) != 1 or not (whole := others[0].mean(dtype=np.float64)) > 0:
+            return 1.0
+        marks = np.arange(others[0].size).reshape(others[0].shape)
+        own = others[0].reshape(-1)[np.unique(self._spread(marks))].mean(dtype=np.float64)
+        return 2.0 ** round(math.log2(own / whole)) if 0 < own < math.inf else 1.0
+
+
+def join(places: Sequence[Place], leaves: Sequence[Any]) -> Array:
+    """The tensor in torch's layout whose parts are `leaves`."""
+    arrays = [np.asarray(leaf) for leaf in leaves]
+    whole = np.empty(places[0].source, arrays[0].dtype)
+    for place, array in zip(places, arrays, strict=True):
+        place.put_back(array, whole)
+    return whole
+
+
+def join_slots(places: Sequence[Place], states: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+    """One weight's slots in torch's layout, from those of its parts: `move_slot` undone."""
+    first, joined, factored = places[0], {}, {}
+    for slot, value in states[0].items():
+        parts = [np.asarray(state[slot]) for state in states]
+        if value.shape == first.shape:
+            joined[slot] = join(places, parts)
+        elif value.ndim == len(first.shape):
+            factored[slot] = parts
+        else:
+            joined[slot] = np.array(parts[0])
+
+    def gather(slot: str, shares: Sequence[float]) -> Array:
+        parts = zip(factored[slot], shares, places, strict=True)
+        return join(places, [np.broadcast_to(x / share, p.shape) for x, share, p in parts])
+
+    shapes = {slot: first.slot_shape(slot, parts[0].shape) for slot, parts in factored.items()}
+    means = {slot: _collapse(gather(slot, [1.0] * len(places)), shapes[slot]) for slot in factored}
+    for slot in factored if first.is_part else ():
+        # Parts that still hold the one statistic that they were given return it to the bit.
+        unscaled = gather(slot, [place._share(slot, means) for place in places])
+        if (unscaled == (kept := _collapse(unscaled, shapes[slot]))).all():
+            joined[slot] = kept
+    return means | joined
+
+
+def _collapse(array: Array, shape: Shape) -> Array:
+    """The mean over the axes where `shape` has length 1. That of equal entries is exact."""
+    first = array[tuple(slice(length) for length in shape)]
+    if (array == first).all():
+        return first.copy()
+    axes = tuple(axis for axis, length in enumerate(shape) if length == 1)
+    return array.mean(axes, np.float64, keepdims=True).astype(array.dtype)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)

@@ -1,0 +1,90 @@
+"""The names that Flax may have for a torch weight."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from bridges.layouts.conversions import THIRDS
+from bridges.weights import Layer, Use, Weight
+from jaxoptim.core.errors import MigrationError, suggestion
+from jaxoptim.core.names import lineage, nearest_in
+
+Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
+
+Option: TypeAlias = dict[str, tuple[str, ...]]
+"""One way to place a weight: the leaves that it fills, each with the layouts that it may have."""
+
+_SAME = ("same",)
+_KERNELS: dict[Layer, tuple[str, ...]] = {
+    "linear": ("kernel",),
+    "attention": ("kernel",),
+    "conv": ("kernel",),
+    "conv_transpose": ("flipped", "kernel"),
+    "gpt2_conv1d": _SAME,
+    "embedding": ("same", "kernel"),
+}
+_LEAVES = {
+    "weight": ("kernel", "embedding", "scale", "negative_slope"),
+    "running_mean": ("mean",),
+    "running_var": ("var",),
+}
+_PROJECTIONS = (THIRDS, ("q_proj", "k_proj", "v_proj"))
+
+
+def renamer(rename: Rename | None, weights: Sequence[Weight]) -> Callable[[str], str | None]:
+    """`rename` as a function. Each key of a mapping must name something."""
+    if callable(rename):
+        return rename
+    if not isinstance(rename, Mapping | None):
+        raise MigrationError("rename= should be a dict of names, or a function of a name.")
+    rules = rename or {}
+    known = {name for weight in weights for use in weight.uses for name in lineage(use.name)}
+    for old in rules:
+        if old not in known:
+            raise MigrationError(
+                f"rename has {old!r}, which is no module or weight of the torch model. "
+                f"{suggestion(old, sorted(known - {''}))}"
+            )
+
+    def new_name(name: str) -> str | None:
+        if (old := nearest_in(name, rules)) is None:
+            return name
+        new, rest = rules[old], name[len(old) :].lstrip(".")
+        return None if new is None else f"{new}.{rest}".strip(".")
+
+    return new_name
+
+
+def options(use: Use, name: str, ndim: int) -> Iterator[Option]:
+    """The ways to place a weight that has been renamed to `name`, the likeliest first."""
+    module, dot, leaf = name.rpartition(".")
+    module += dot
+    unknown = ("kernel", "same") if ndim == 2 else ("kernel", "flipped") if ndim > 2 else _SAME
+    kernel = _KERNELS.get(use.layer, unknown)
+
+    # A tensor that torch too calls "kernel" is one that the model's author laid out.
+    by_hand = use.name.rpartition(".")[2] == "kernel" and use.layer == "other"
+    yield {name: kernel if leaf == "kernel" and not by_hand else _SAME}
+    modules = [module]
+    if module.removesuffix("out_proj.") != module:
+        modules.append(module.removesuffix("out_proj.") + "out.")
+    for prefix in modules:
+        for flax_leaf in _LEAVES.get(leaf, (leaf,)):
+            if flax_leaf == "kernel" and not by_hand:
+                yield {prefix + flax_leaf: kernel}
+            else:
+                yield {prefix + flax_leaf: _SAME}
+    if leaf in ("in_proj_weight", "in_proj_bias"):
+        flax_leaf = "kernel" if leaf == "in_proj_weight" else "bias"
+        for parts in _PROJECTIONS:
+            yield {f"{module}{p}.{flax_leaf}": (t,) for p, t in zip(parts, THIRDS, strict=True)}
+        yield {f"{module}in_proj.{flax_leaf}": ("kernel",)}
+    if leaf in (separate := ("q_proj_weight", "k_proj_weight", "v_proj_weight")):
+        for parts in _PROJECTIONS:
+            yield {f"{module}{parts[separate.index(leaf)]}.kernel": ("kernel",)}
+
+
+def plain(name: str) -> str:
+    """One spelling for a list's item: torch's `a.0`, NNX's `a.layers.0` and Linen's `a_0`."""
+    name = re.sub(r"_(\d+)(?=[._]|$)", r".\1", name)
+    return re.sub(r"(^|\.)layers(?=\.\d)", "", name).lstrip(".")
