@@ -1,0 +1,72 @@
+"""Finds the parameters whose gradients are missing or broken."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxoptim.core.errors import listing
+from jaxoptim.core.fields import PositiveNumber, checked
+from jaxoptim.core.gradients import has_gradient
+from jaxoptim.core.names import Tree, map_named, named_leaves, names_where
+from jaxoptim.transforms.clipping import map_values
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GradientCheck:
+    """What `grad_sanity_check` found. A jitted step can return it; only reading the names syncs.
+
+    Attributes:
+        grads: The gradients, divided by the batch size if one was given.
+        present: Whether each parameter, by name, got a gradient other than None or all zeros.
+        finite: Whether each gradient, by name, is free of NaN and infinity.
+    """
+
+    grads: Tree
+    present: dict[str, jax.Array]
+    finite: dict[str, jax.Array]
+
+    @property
+    def missing(self) -> list[str]:
+        """The parameters that got no gradient."""
+        return _failing(self.present)
+
+    @property
+    def nonfinite(self) -> list[str]:
+        """The parameters whose gradient holds a NaN or an infinity."""
+        return _failing(self.finite)
+
+
+def grad_sanity_check(grads: Tree, batch_size: Any = None) -> GradientCheck:
+    """consistency's `grad_sanity_check`. Outside `jax.jit` it also warns with the names.
+
+    JAX gives zeros where torch leaves `grad` None, so a gradient of all zeros counts as missing.
+
+    Args:
+        grads: A tree of gradients. Leaves may be `Rows` or None.
+        batch_size: What to divide them by, if the loss was summed and the mean is wanted.
+    """
+    absent = names_where(grads, lambda node: node is None)
+    present = named_leaves(has_gradient(grads)) | dict.fromkeys(absent, jnp.asarray(False))
+    finite = {
+        name: jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(grad)]).all()
+        for name, grad in named_leaves(grads).items()
+    }
+    if batch_size is not None:
+        if not isinstance(batch_size, jax.core.Tracer):
+            batch_size = checked("grad_sanity_check", "batch_size", batch_size, PositiveNumber)
+        grads = map_named(lambda _, grad: map_values(lambda x: x / batch_size, grad), grads)
+    check = GradientCheck(grads, present, finite)
+    if not any(isinstance(flag, jax.core.Tracer) for flag in finite.values()):
+        if names := check.missing:
+            warnings.warn(f"No gradient reaches {listing(names)}. Check the loss.", stacklevel=2)
+        if names := check.nonfinite:
+            warnings.warn(f"The gradient of {listing(names)} is not finite.", stacklevel=2)
+    return check
+
+
+def _failing(flags: dict[str, jax.Array]) -> list[str]:
+    return sorted(name for name, flag in jax.device_get(flags).items() if not flag)

@@ -1,0 +1,218 @@
+"""From consistency's flags to a recipe."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.dialects.keywords import read_keywords
+from jaxoptim.dialects.schema import (
+    Beta,
+    Flag,
+    Fraction,
+    Integer,
+    NonNegative,
+    PositiveCount,
+    Real,
+    error_at,
+    one_of,
+    parse,
+)
+from jaxoptim.dialects.sections import SharedSection, count_fact, excluding, globs_fact
+from jaxoptim.recipe.group import Group
+from jaxoptim.recipe.recipe import Recipe
+from jaxoptim.schedules.warmups import warmup_linear_flat
+from jaxoptim.transforms.accumulation import Accumulation
+from jaxoptim.transforms.loss_scale import LossScale
+
+_STOCK = {"adagrad": "Adagrad", "adam": "Adam", "adamax": "Adamax", "adadelta": "Adadelta"}
+_FUSED = ("adam_fp16", "adam_fp16_shared")
+_BERT = ("bert.*", "*.bert.*")
+# Flax calls a norm's weight `scale`, and Linen numbers the modules that it names itself.
+_NO_DECAY = ("*bias*", "*LayerNorm.weight*", "*LayerNorm.scale", "*LayerNorm_*.scale")
+_GUESSED_BATCH = 40
+
+_ADAM = "Mended: adam raises a NameError in consistency. Here it is Adam with clipping."
+_BERT_CHECK = "Mended: adam_bert raises a NameError in its NaN check. Here a bad step is skipped."
+_BERT_DECAY = "Kept: adam_bert decays every tensor by 0.01, whatever weight_decay says."
+_NO_STOCK_DECAY = "Kept: weight_decay has no effect on adagrad, adam, adamax or adadelta."
+_BETAS = "Kept: adam_fp16 ignores adam_betas, and uses 0.9 and 0.999."
+_BY_ONE = "Mended: consistency counts each update twice, which halves the warm-up. Here it is once."
+_FIRST_RATE = "Kept: the first update has rate 0, and skipped updates advance the warm-up."
+_GUESS = "Kept: without acc_batch_size, the warm-up's length assumes batches of 40 examples."
+_SHARED = "Mended: adam_fp16_shared has one loss scale and one skip decision for both towers."
+_SUMMED = "Kept: gradients are summed over a window of acc_batch_size examples, never averaged."
+_NO_WINDOW = (
+    "Kept: acc_batch_size is left to the loop, so each call of update steps. Pass batch_size= to "
+    "have the optimizer gather the batches."
+)
+
+
+def _split(betas: Any) -> Any:
+    parts = betas.strip("()[] ").split(",") if isinstance(betas, str) else betas
+    if not isinstance(parts, list | tuple) or len(parts) != 2:
+        raise ValueError(f"should be two numbers such as '0.9,0.999', but is {betas!r:.80}.")
+    return parts
+
+
+class _Flags(SharedSection):
+    optim: Annotated[str, one_of(*_STOCK, "adam_bert", *_FUSED)] = "adam_fp16"
+    learning_rate: NonNegative = 1e-3
+    clip: Real = 1.0
+    adam_betas: Annotated[tuple[Beta, Beta], BeforeValidator(_split)] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.01
+    warmup_perc: Fraction = 0.1
+    epochs: PositiveCount = 30
+    acc_batch_size: Integer = -1
+    fix_bert: Flag = False
+    num_train_ex: PositiveCount | None = None
+
+    @property
+    def max_norm(self) -> float | None:
+        return self.clip if self.clip > 0 else None
+
+
+def detect(config: Mapping[str, Any]) -> bool:
+    """Whether `config` holds consistency's flags."""
+    own = {"warmup_perc", "acc_batch_size", "fix_bert"}
+    if isinstance(config.get("optim"), str) or own & config.keys():
+        return True
+    return "learning_rate" in config and bool({"adam_betas", "clip"} & config.keys())
+
+
+def translate(
+    config: Mapping[str, Any],
+    *,
+    num_train_ex: int | None = None,
+    batch_size: int | None = None,
+    steps_per_epoch: int | None = None,
+    total_steps: int | None = None,
+    bert: str | Sequence[str] | None = None,
+) -> Recipe:
+    """The recipe for consistency's flags. Those for the model and the data are passed over.
+
+    The warm-up of adam_fp16 needs one of `num_train_ex`, `total_steps` and `steps_per_epoch`.
+
+    Args:
+        config: The flags, by name.
+        num_train_ex: The examples in an epoch, from which consistency estimates its updates.
+        batch_size: The examples in a call of `update`. Given this, the optimizer gathers calls
+            until it has seen `acc_batch_size` examples.
+        steps_per_epoch: The calls of `update` in an epoch.
+        total_steps: The calls of `update` in the run.
+        bert: Globs for BERT's parameters, if they are not under a module called `bert`.
+    """
+    flags = parse(_Flags, config)
+    flags.refuse_misspellings(())
+    examples = count_fact(num_train_ex, "num_train_ex") or flags.num_train_ex
+    per_epoch = count_fact(steps_per_epoch, "steps_per_epoch")
+    calls = count_fact(total_steps, "total_steps") or (per_epoch and per_epoch * flags.epochs)
+    batch_size = count_fact(batch_size, "batch_size")
+    every = max(math.ceil(flags.acc_batch_size / batch_size), 1) if batch_size else 1
+    encoder = _BERT if bert is None else globs_fact(bert, "bert")
+
+    if flags.optim in _STOCK:
+        recipe = _stock(flags)
+    elif flags.optim == "adam_bert":
+        recipe = _bert_adam(flags, calls and math.ceil(calls / every))
+    else:
+        recipe = _fused(flags, _updates(flags, examples, calls and calls / every), encoder)
+    groups, quirks = [*recipe.groups], [*recipe.quirks]
+    if flags.fix_bert:
+        groups = [_outside(group, encoder) for group in groups if group.params != encoder]
+        groups.append(Group("bert", None, params=encoder, optional=True))
+    if bert is not None:  # The user's own globs must match something.
+        groups = [dataclasses.replace(g, optional=g.params != encoder) for g in groups]
+    if flags.optim in _FUSED and examples and flags.acc_batch_size < 0 and flags.warmup_perc:
+        quirks.append(_GUESS)
+    if flags.acc_batch_size > 0:
+        quirks.append(_SUMMED if batch_size else _NO_WINDOW)
+    return dataclasses.replace(
+        recipe,
+        groups=groups,
+        accumulation=Accumulation(every, "sum", calls) if every > 1 else None,
+        source="consistency",
+        total_steps=calls,
+        quirks=quirks,
+    )
+
+
+def _outside(group: Group, globs: tuple[str, ...]) -> Group:
+    if group.params is None or excluding(globs) in group.within:
+        return group
+    return dataclasses.replace(group, within=[*group.within, excluding(globs)])
+
+
+def _stock(flags: _Flags) -> Recipe:
+    arguments: dict[str, Any] = {"lr": flags.learning_rate}
+    if flags.optim in ("adam", "adamax"):
+        arguments["betas"] = flags.adam_betas
+    if flags.optim == "adadelta":
+        arguments["rho"] = 0.95
+    quirks = [_ADAM] if flags.optim == "adam" else []
+    if "weight_decay" in flags.model_fields_set and flags.weight_decay:
+        quirks.append(_NO_STOCK_DECAY)
+    group = Group("all", _STOCK[flags.optim], arguments)
+    return Recipe([group], max_norm=flags.max_norm, quirks=quirks)
+
+
+def _bert_adam(flags: _Flags, updates: int | None) -> Recipe:
+    # BertAdam's own warm-up has no flag, but a mapping can ask for it by its arguments' names.
+    own = flags.model_extra or {}
+    warmup = {key: own[key] for key in ("warmup", "t_total", "schedule") if key in own}
+    if "warmup" in warmup and "t_total" not in warmup:
+        if updates is None:
+            raise error_at(("warmup",), "needs the run's length. Add t_total, or pass total_steps=")
+        warmup["t_total"] = updates
+    b1, b2 = flags.adam_betas
+    arguments = {"lr": flags.learning_rate, "b1": b1, "b2": b2, "max_grad_norm": flags.clip}
+    arguments = read_keywords(
+        OPTIMIZERS.find("BertAdam", "pretrained_bert"), arguments | warmup, ()
+    )
+    group = Group("all", "BertAdam", arguments, source="pretrained_bert")
+    return Recipe([group], skip_nonfinite=True, quirks=[_BERT_CHECK, _BERT_DECAY])
+
+
+def _updates(flags: _Flags, examples: int | None, counted: float | None) -> float | None:
+    """The run's length as the warm-up takes it, if there is a warm-up."""
+    if not flags.warmup_perc:
+        return None
+    if examples is None:
+        if counted is None:
+            raise error_at(
+                ("warmup_perc",),
+                "is a share of the run's length, which only the run knows. Pass num_train_ex=, "
+                "steps_per_epoch= or total_steps=",
+            )
+        return counted
+    if flags.acc_batch_size == 0:
+        raise error_at(("acc_batch_size",), "should be above 0, or -1 for none, but is 0")
+    window = _GUESSED_BATCH if flags.acc_batch_size < 0 else flags.acc_batch_size
+    return examples / window * flags.epochs
+
+
+def _fused(flags: _Flags, updates: float | None, encoder: tuple[str, ...]) -> Recipe:
+    rate: Any = flags.learning_rate
+    quirks = [_BETAS] if flags.adam_betas != (0.9, 0.999) else []
+    if updates is not None:
+        rate = warmup_linear_flat(rate, updates, flags.warmup_perc)
+        quirks += [_BY_ONE, _FIRST_RATE]
+
+    def group(name: str, decay: float, params: Any = None, *within: Any) -> Group:
+        arguments = {"lr": rate, "bias_correction": False, "weight_decay": decay}
+        options: dict[str, Any] = {"within": within, "optional": True, "max_norm": flags.max_norm}
+        return Group(name, "FusedAdam", arguments, params, "apex", **options)
+
+    groups = [group("decay", flags.weight_decay), group("no_decay", 0.0, _NO_DECAY)]
+    if flags.optim == "adam_fp16_shared":
+        groups = [
+            *(_outside(group, encoder) for group in groups),
+            group("bert_decay", flags.weight_decay, encoder, excluding(_NO_DECAY)),
+            group("bert_no_decay", 0.0, encoder, _NO_DECAY),
+        ]
+        quirks.append(_SHARED)
+    scale = LossScale(2.0**16, growth_interval=1000, min_scale=1.0)
+    return Recipe(groups, loss_scale=scale, master_weights=True, quirks=quirks)

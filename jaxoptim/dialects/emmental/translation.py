@@ -1,0 +1,132 @@
+"""From an Emmental config to a recipe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxoptim.core.names import Tree
+from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.dialects.emmental import config as schema
+from jaxoptim.dialects.emmental.config import Settings, read_settings
+from jaxoptim.dialects.emmental.groups import UserGroup, user_groups
+from jaxoptim.dialects.emmental.rates import plateau, rate_quirks, rates, scheduler_at
+from jaxoptim.dialects.keywords import read_keywords, with_momentum
+from jaxoptim.dialects.schema import error_at, located
+from jaxoptim.recipe.group import Group
+from jaxoptim.recipe.recipe import Recipe
+from jaxoptim.transforms.accumulation import Accumulation
+from jaxoptim.transforms.loss_scale import LossScale
+
+_WITHOUT_DECAY = ("lbfgs", "r_prop", "sparse_adam")
+_APEX_SCALE = LossScale(2.0**16, growth_interval=2000, max_scale=2.0**24)
+
+_L2 = "Kept: l2 has no effect on {}."
+_CLOSURE = "Mended: lbfgs crashes in Emmental for want of a closure. Here update takes value_fn=."
+_SUMMED = (
+    "Kept: accumulated gradients are summed, the schedule advances at every micro-batch, and an "
+    "update has the rate of its last one."
+)
+_RESUMED = (
+    "Mended: a resumed Emmental run warms up again and lags by a batch. Here the position is in "
+    "the optimizer's state, which you restore: the config's paths and counts do not move it."
+)
+_UNLISTED = (
+    "Mended: parameters in no group stay as they are, and here their gradients do not count "
+    "towards grad_clip either."
+)
+
+
+def detect(config: Mapping[str, Any]) -> bool:
+    """Whether `config` is an Emmental config, its `learner_config` or its `optimizer_config`."""
+    own = {*schema.FILE_KEYS, *schema.LEARNER_KEYS, "l2", "grad_clip"}
+    if own & config.keys() or any(f"{name}_config" in config for name in schema.OPTIMIZER_NAMES):
+        return True
+    # SLM-Lab's Lookahead has a `name` beside its `optimizer`.
+    return isinstance(config.get("optimizer"), str) and "name" not in config
+
+
+def translate(
+    config: Mapping[str, Any],
+    *,
+    steps_per_epoch: int | None = None,
+    total_steps: int | None = None,
+    params: Tree = None,
+) -> Recipe:
+    """The recipe for a whole config, its `learner_config`, or that one's `optimizer_config`.
+
+    Args:
+        config: The config. What it leaves out has Emmental's default.
+        steps_per_epoch: The batches in an epoch.
+        total_steps: The batches in the run, if neither `n_steps` nor the epochs give them.
+        params: The parameters, if `optimizer_config.parameters` is a function of them.
+    """
+    settings = read_settings(config, steps_per_epoch, total_steps)
+    if not isinstance(settings.optimizer.optimizer, str):
+        raise error_at(
+            (*settings.optimizer_at, "optimizer"),
+            "is code, which a recipe cannot hold. Use jaxoptim.dialects.emmental.build_optimizer",
+        )
+    listed = user_groups(settings, params)
+    groups = [_group(settings, group, index, len(listed)) for index, group in enumerate(listed)]
+    return assemble(settings, groups)
+
+
+def assemble(settings: Settings, groups: Sequence[Group]) -> Recipe:
+    """The recipe that trains `groups` as the config says, and freezes all other parameters."""
+    config, learner = settings.optimizer, settings.learner
+    quirks = [*_quirks(settings), *rate_quirks(settings, len(groups))]
+    if all(group.params is not None for group in groups):
+        groups = [*groups, Group("unlisted", None)]
+        quirks += [_UNLISTED] if config.grad_clip else []
+    accumulation = None
+    if (every := config.gradient_accumulation_steps) > 1:
+        length = settings.length((*settings.optimizer_at, "gradient_accumulation_steps"))
+        accumulation = Accumulation(every, "sum", length, schedule_clock="call")
+    mixed, metric = learner.fp16 and learner.fp16_opt_level in ("O1", "O2"), plateau(settings)
+    with located(*settings.optimizer_at, "parameters"):
+        return Recipe(
+            groups,
+            max_norm=config.grad_clip or None,
+            loss_scale=_APEX_SCALE if mixed else None,
+            master_weights=mixed,
+            accumulation=accumulation,
+            plateau=metric,
+            reset_on_rate_change=settings.scheduler.reset_state,
+            source="emmental",
+            total_steps=settings.total_steps,
+            quirks=quirks,
+        )
+
+
+def _group(settings: Settings, group: UserGroup, index: int, n_groups: int) -> Group:
+    config = settings.optimizer
+    name, section = config.optimizer, f"{config.optimizer}_config"
+    entry = OPTIMIZERS.find(
+        schema.OPTIMIZER_NAMES[name], "emmental" if name == "bert_adam" else "torch"
+    )
+    arguments = read_keywords(entry, getattr(config, section), (*settings.optimizer_at, section))
+    for key, instead in ("lr", "lr"), ("weight_decay", "l2"):
+        if key in arguments:
+            raise error_at((*settings.optimizer_at, section, key), f"is set by {instead}. Move it")
+    if name == "bert_adam":
+        arguments.setdefault("eps", 1e-8)
+    if name not in _WITHOUT_DECAY:
+        arguments["weight_decay"] = config.l2
+    arguments = read_keywords(entry, {**arguments, **group.options}, group.at)
+
+    lr, momentum = rates(settings, config.lr if group.lr is None else group.lr, index, n_groups)
+    if momentum is not None:
+        arguments = with_momentum(entry, arguments, momentum, scheduler_at(settings))
+    return Group(group.name, entry.name, {"lr": lr, **arguments}, group.params, entry.source)
+
+
+def _quirks(settings: Settings) -> Iterator[str]:
+    config, learner = settings.optimizer, settings.learner
+    if config.l2 and config.optimizer in _WITHOUT_DECAY:
+        yield _L2.format(config.optimizer)
+    if config.optimizer == "lbfgs":
+        yield _CLOSURE
+    if config.gradient_accumulation_steps > 1:
+        yield _SUMMED
+    paths = learner.optimizer_path or learner.scheduler_path
+    if paths or learner.epochs_learned or learner.steps_learned:
+        yield _RESUMED

@@ -1,0 +1,37 @@
+"""Config sections that a stack hands to an optimizer as keyword arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxoptim.core.registry import Entry
+from jaxoptim.dialects.schema import KeyPath, error_at, located, unquoted
+from jaxoptim.schedules.base import Schedule
+from jaxoptim.schedules.knots import OneCycle
+from jaxoptim.schedules.triangles import Cyclic
+
+
+def read_keywords(entry: Entry, section: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
+    """The section without nulls and with numerals as numbers, once `entry` has accepted it."""
+    arguments = {key: value for key, value in unquoted(section).items() if value is not None}
+    with located(*at):
+        entry.build(arguments)
+    return arguments
+
+
+def cycled_momentum(schedule: Schedule) -> Schedule | None:
+    """The momentum that torch's scheduler drives beside the rate, if it drives one."""
+    if isinstance(schedule, Cyclic | OneCycle) and schedule.cycle_momentum:
+        return schedule.momentum
+    return None
+
+
+def with_momentum(
+    entry: Entry, arguments: Mapping[str, Any], momentum: Schedule, at: KeyPath
+) -> dict[str, Any]:
+    """`arguments` with `momentum` as β₁ or as the momentum, for the scheduler at `at`."""
+    if "betas" in entry.spelling:
+        return {**arguments, "betas": (momentum, arguments.get("betas", entry.default("betas"))[1])}
+    if "momentum" not in entry.spelling:
+        complaint = f"needs a momentum or betas, which {entry.name} lacks. Set it to false"
+        raise error_at((*at, "cycle_momentum"), complaint)
+    return {**arguments, "momentum": momentum}

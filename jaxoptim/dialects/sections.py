@@ -1,0 +1,63 @@
+"""Sections for the stacks in which a null means "not set"."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from jaxoptim.dialects.schema import KeyPath, PositiveCount, Section, error_at, parse
+
+_NEAR = 0.86
+"""One slip in a short key is nearer than this, and `max_batch_size` to `acc_batch_size` is not."""
+
+
+class NullableSection(Section):
+    """A section whose keys may have any letter case, and count as absent when they are null."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        clean: dict[Any, Any] = {}
+        for key, value in data.items():
+            name = str(key).lower() if str(key).lower() in cls.model_fields else key
+            if value is None and name in cls.model_fields:
+                continue
+            if name in clean:
+                raise ValueError(f"has the key {name!r} twice. Keep one.")
+            clean[name] = value
+        return clean
+
+
+class SharedSection(NullableSection):
+    """A section that also holds other keys, for the model or the data, say."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    def refuse_misspellings(self, at: KeyPath) -> None:
+        """Raises for another key that is nearly one of ours, unless ours is there too."""
+        absent = [name for name in type(self).model_fields if name not in self.model_fields_set]
+        for key, value in (self.model_extra or {}).items():
+            near = difflib.get_close_matches(str(key).lower(), absent, 1, _NEAR)
+            if near and value is not None:
+                raise error_at((*at, key), f"is an unknown key. Did you mean {near[0]!r}?")
+
+
+def count_fact(value: Any, name: str) -> int | None:
+    """A fact that counts something, checked, or None if it was not given."""
+    return None if value is None else parse(PositiveCount, value, (name,))
+
+
+def globs_fact(value: Any, name: str) -> tuple[str, ...]:
+    """A fact that is one glob or several."""
+    globs = [value] if isinstance(value, str) else parse(list[str], value, (name,))
+    if not globs or any(glob.startswith("!") for glob in globs):
+        raise error_at((name,), f"should be one or more globs without '!', but is {value!r:.80}")
+    return tuple(globs)
+
+
+def excluding(globs: tuple[str, ...]) -> tuple[str, ...]:
+    """The globs that rule out what `globs` match."""
+    return tuple(f"!{glob}" for glob in globs)

@@ -1,0 +1,84 @@
+"""How calls of `update` relate to the frames and iterations that SLM-Lab's schedules count."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxoptim.dialects.schema import Count, KeyPath, PositiveCount, parse, require_fact
+from jaxoptim.dialects.sections import SharedSection
+from jaxoptim.schedules.base import Schedule
+from jaxoptim.schedules.frames import Strided
+from jaxoptim.schedules.stretch import PerEpoch
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    """The rhythm of a run: some frames are played, and then a training iteration makes updates.
+
+    Attributes:
+        version: 4 sets a scheduler to the frame before each update, and 5 steps it after each
+            iteration.
+        frames: The frames to an iteration, if they are known.
+        updates: The updates of one network in an iteration.
+        start: The frames that are played before training starts.
+    """
+
+    version: int
+    frames: int | None
+    updates: int = 1
+    start: int = 0
+
+    def frames_for(self, needed_by: KeyPath) -> int:
+        return require_fact(self.frames, "frames_per_iteration", needed_by)
+
+    def by_update(self, schedule: Schedule, at: KeyPath, in_frames: bool) -> Schedule:
+        """`schedule`, which counts frames or iterations, as a function of the updates so far."""
+        if self.version == 4:
+            frames = self.frames_for(at)
+            schedule = Strided(schedule, frames if in_frames else 1, self.start // frames + 1)
+        return schedule if self.updates == 1 else PerEpoch(schedule, self.updates)
+
+
+class _Algorithm(SharedSection):
+    name: str = ""
+    lam: Any = None
+    num_step_returns: PositiveCount | None = None
+    training_frequency: PositiveCount | None = None
+    training_start_step: Count = 0
+    training_iter: PositiveCount = 1
+    training_batch_iter: PositiveCount = 1
+    training_epoch: PositiveCount = 1
+    time_horizon: PositiveCount | None = None
+    minibatch_size: PositiveCount = 4
+
+
+class _Env(SharedSection):
+    num_envs: PositiveCount = 1
+
+
+def read_clock(
+    version: int, agent: Mapping[str, Any], agent_at: KeyPath, env: Any, env_at: KeyPath
+) -> Clock:
+    """The rhythm that an agent's algorithm has in its environment."""
+    spec = parse(_Algorithm, agent.get("algorithm") or {}, (*agent_at, "algorithm"))
+    envs = parse(_Env, env or {}, env_at).num_envs
+    name, steps = spec.name.lower(), spec.training_frequency
+    updates = replayed = spec.training_iter * spec.training_batch_iter
+    if name.startswith("ppo") or spec.time_horizon:
+        steps, minibatch = spec.time_horizon or steps, spec.minibatch_size
+        # PPO rounds both up to multiples of the number of environments.
+        steps = steps and math.ceil(steps / envs) * envs
+        minibatch = math.ceil(minibatch / envs) * envs
+        updates = spec.training_epoch * max((steps or 0) * envs // minibatch, 1)
+    elif spec.lam is None and spec.num_step_returns:
+        steps = spec.num_step_returns
+    if name in ("sil", "pposil"):  # Self-imitation follows the on-policy updates.
+        updates = replayed + (updates if name == "pposil" else 1)
+
+    memory = agent.get("memory")
+    episodic = isinstance(memory, Mapping) and memory.get("name") == "OnPolicyReplay"
+    # Without its environment a batch has no known size, and episodes have no known length.
+    known = steps is not None and env is not None and not (episodic and version == 4)
+    frames = steps * envs if steps and known else None
+    return Clock(version, frames, updates, spec.training_start_step)

@@ -1,0 +1,182 @@
+"""One network's optimizer, scheduler and clipping."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from jaxoptim.core.errors import suggestion
+from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES, Entry
+from jaxoptim.dialects.keywords import cycled_momentum, read_keywords, with_momentum
+from jaxoptim.dialects.schema import (
+    Flag,
+    KeyPath,
+    Positive,
+    error_at,
+    located,
+    one_of,
+    parse,
+    unquoted,
+)
+from jaxoptim.dialects.sections import SharedSection
+from jaxoptim.dialects.slm_lab.clock import Clock
+from jaxoptim.recipe.group import Group
+from jaxoptim.schedules import by_name
+from jaxoptim.schedules.base import Schedule
+from jaxoptim.schedules.frames import LinearToMin
+from jaxoptim.transforms.plateau import Plateau
+from jaxoptim.transforms.slow_weights import Lookahead
+
+_Spec = dict[str, Any] | None
+_OWN = ("GlobalAdam", "GlobalRMSprop", "Lookahead")
+_PLATEAU = "ReduceLROnPlateau"
+
+_IN_FRAMES = (
+    "Kept: in v4 a schedule reads the environment's frame, so it has moved on by the first update."
+)
+_IN_ITERATIONS = "Kept: in v5 a schedule advances once a training iteration, not once an update."
+_STOPS_AT_ZERO = "Mended: v4's LinearToZero turns negative past its last frame. Here it stays at 0."
+_TO_MIN = "Mended: SLM-Lab does not define LinearToMin. Here it is a line down to lr·min_factor."
+_OWN_RADAM = "Kept: in v4 RAdam is SLM-Lab's own, with decoupled weight decay. In v5 it is torch's."
+_HIDDEN_ALPHA = "Mended: Lookahead's alpha hides RMSprop's, which stays 0.99. inner_alpha sets it."
+
+
+class NetSpec(SharedSection):
+    """The keys of a net spec that bear on optimization."""
+
+    shared: Flag | None = None
+    use_same_optim: Flag = False
+    optim_spec: _Spec = None
+    lr_scheduler_spec: _Spec = None
+    clip_grad_val: Positive | None = None
+    actor_optim_spec: _Spec = None
+    actor_lr_scheduler_spec: _Spec = None
+    actor_clip_grad_val: Positive | None = None
+    critic_optim_spec: _Spec = None
+    critic_lr_scheduler_spec: _Spec = None
+    critic_clip_grad_val: Positive | None = None
+
+    def key_for(self, role: str, key: str) -> str:
+        """The key that holds this setting for the actor or the critic."""
+        return f"{role}_{key}" if f"{role}_{key}" in self.model_fields_set else key
+
+    def sets_for(self, role: str) -> bool:
+        return any(
+            key.startswith(f"{role}_")
+            for key in self.model_fields_set & NetSpec.model_fields.keys()
+        )
+
+
+class Net(NamedTuple):
+    """A network's group, which has yet to get its name and parameters, and the quirks it meets."""
+
+    group: Group
+    quirks: list[str]
+
+
+def read_net(
+    spec: NetSpec, role: str, at: KeyPath, version: int, clock: Callable[[], Clock]
+) -> Net:
+    """The actor's or the critic's set-up. `clock` is asked only if there is a schedule."""
+    key = spec.key_for(role, "optim_spec")
+    entry, arguments, lookahead = read_optimizer(getattr(spec, key), version, (*at, key))
+    quirks = [_OWN_RADAM] if (entry.source, entry.name) == ("slm_lab", "RAdam") else []
+    if lookahead is not None and entry.name.endswith("RMSprop") and "alpha" not in arguments:
+        quirks.append(_HIDDEN_ALPHA)
+
+    key, plateau = spec.key_for(role, "lr_scheduler_spec"), None
+    if scheduler := getattr(spec, key):
+        name = _scheduler_name(scheduler, (*at, key))
+        if name == _PLATEAU:
+            plateau = _plateau(scheduler, (*at, key))
+        else:
+            lr = arguments.get("lr", entry.default("lr"))
+            arguments["lr"], momentum = read_scheduler(scheduler, lr, clock, (*at, key))
+            if momentum is not None:
+                arguments = with_momentum(entry, arguments, momentum, (*at, key))
+            quirks.append(_IN_FRAMES if version == 4 else _IN_ITERATIONS)
+            quirks += [_STOPS_AT_ZERO] if (name, version) == ("LinearToZero", 4) else []
+            quirks += [_TO_MIN] if name == "LinearToMin" else []
+    max_norm = getattr(spec, spec.key_for(role, "clip_grad_val"))
+    group = Group(
+        role,
+        entry.name,
+        arguments,
+        None,
+        entry.source,
+        plateau,
+        max_norm=max_norm,
+        lookahead=lookahead,
+    )
+    return Net(group, quirks)
+
+
+def read_optimizer(
+    spec: Mapping[str, Any] | None, version: int, at: KeyPath
+) -> tuple[Entry, dict[str, Any], Lookahead | None]:
+    """An `optim_spec` as an optimizer, its arguments, and the Lookahead round it, if any."""
+    arguments = dict({"name": "Adam"} if spec is None else spec)
+    for key in arguments:
+        if "__" in key:
+            raise error_at((*at, key), "is a search space. Give one trial's value in its place")
+    name, lookahead = _optimizer_name(arguments, "name", at), None
+    if name == "Lookahead":
+        own = {key: unquoted(arguments.pop(key)) for key in ("alpha", "k") if key in arguments}
+        with located(*at):
+            lookahead = Lookahead(**own)
+        inner = arguments.pop("optimizer", None) or "RAdam"
+        if "inner_alpha" in arguments:
+            arguments["alpha"] = arguments.pop("inner_alpha")
+        arguments |= inner if isinstance(inner, Mapping) else {"name": inner}
+        name = _optimizer_name(arguments, "name", (*at, "optimizer"), nested=True)
+    is_own = name in _OWN or (name == "RAdam" and version == 4)
+    entry = OPTIMIZERS.find(name, "slm_lab" if is_own else "torch")
+    return entry, read_keywords(entry, arguments, at), lookahead
+
+
+def read_scheduler(
+    spec: Mapping[str, Any], lr: float, clock: Callable[[], Clock], at: KeyPath
+) -> tuple[Schedule, Schedule | None]:
+    """The rate by update, and the momentum if the scheduler drives that too."""
+    name, rhythm = _scheduler_name(spec, at), clock()
+    source = "slm_lab" if name.startswith("LinearTo") else "torch"
+    with located(*at):
+        schedule = by_name.schedule(name, source, **{"lr": lr, **_scheduler_arguments(spec)})
+    if isinstance(schedule, LinearToMin):
+        iterations = max(schedule.frame / rhythm.frames_for(at), 1)
+        return rhythm.by_update(dataclasses.replace(schedule, frame=iterations), at, False), None
+    momentum = cycled_momentum(schedule)
+    return rhythm.by_update(schedule, at, True), momentum and rhythm.by_update(momentum, at, True)
+
+
+def optimizer_names() -> list[str]:
+    """What the `name` of an `optim_spec` may be."""
+    return [*(entry.name for entry in OPTIMIZERS if entry.source == "torch"), *_OWN]
+
+
+def _optimizer_name(arguments: dict[str, Any], key: str, at: KeyPath, nested: bool = False) -> str:
+    if key not in arguments:
+        raise error_at((*at, key), "is missing. Add it")
+    names = [name for name in optimizer_names() if not (nested and name == "Lookahead")]
+    return parse(Annotated[str, one_of(*names)], arguments.pop(key), at if nested else (*at, key))
+
+
+def _scheduler_name(spec: Mapping[str, Any], at: KeyPath) -> str:
+    if "name" not in spec:
+        raise error_at((*at, "name"), "is missing. Add it")
+    names = [entry.name for entry in SCHEDULES if entry.source in ("torch", "slm_lab")]
+    return parse(Annotated[str, one_of(*names, _PLATEAU)], spec["name"], (*at, "name"))
+
+
+def _scheduler_arguments(spec: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        k: v for k, v in unquoted(spec).items() if k not in ("name", "verbose") and v is not None
+    }
+
+
+def _plateau(spec: Mapping[str, Any], at: KeyPath) -> Plateau:
+    arguments = _scheduler_arguments(spec)
+    known = [field.name for field in dataclasses.fields(Plateau)]
+    for key in arguments.keys() - known:
+        raise error_at((*at, key), f"is an unknown key. {suggestion(key, known)}")
+    with located(*at):
+        return Plateau(**arguments)
