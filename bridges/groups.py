@@ -1,37 +1,29 @@
-"""Reads a torch optimizer's class and the hyper-parameters of its groups."""
+"""Reads the hyper-parameters of a torch optimizer's groups."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
+from bridges.classes import entry_of
+from bridges.references.pretrained_bert import SCHEDULES
 from jaxoptim.core.errors import MigrationError
-from jaxoptim.core.registry import OPTIMIZERS, Entry
+from jaxoptim.core.registry import Entry
 
-
-def entry_of(optimizer: torch.optim.Optimizer) -> Entry:
-    """The registry's entry for an optimizer. A subclass counts if it steps as its base does."""
-    known = {getattr(torch.optim, e.name): e for e in OPTIMIZERS if e.source == "torch"}
-    base: Any = next((cls for cls in type(optimizer).__mro__ if cls in known), None)
-    if base is not None and inspect.unwrap(type(optimizer).step) is inspect.unwrap(base.step):
-        return known[base]
-    name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-    raise MigrationError(
-        f"{name} has a step that jaxoptim does not know. Pass one of torch.optim's optimizers; if "
-        "yours wraps one, pass the one inside."
-    )
+__all__ = ["entry_of", "plain", "read_arguments"]
 
 
 def read_arguments(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's hyper-parameters as plain numbers, without what schedulers and users put there."""
+    if (entry.source, entry.name) == ("cerebras", "Adam"):
+        group = {**group, "weight_decay": _l2_rate(group)}
+    if (entry.source, entry.name) == ("pretrained_bert", "BertAdam"):
+        group = {**group, **_bert_schedule(group)}
     # An AdamW group may turn its decoupling off, which `build` then refuses by name.
     changed = {
         key: group[key]
         for key in entry.fixed
         if group.get(key, entry.fixed[key]) != entry.fixed[key]
     }
-    ours_alone = ("mask", "layout")
+    ours_alone = ("mask", "layout", "initial_lr")
     keys = [key for key in entry.spelling if key in group and key not in ours_alone]
     return {key: plain(group[key]) for key in keys} | changed
 
@@ -41,3 +33,33 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(plain(item) for item in value)
     return value.item() if hasattr(value, "item") else value
+
+
+def _l2_rate(group: Mapping[str, Any]) -> Any:
+    if plain(group["weight_decay"]):
+        raise MigrationError(
+            "A group of Cerebras' Adam has weight_decay set, which there is a decoupled decay "
+            "beside its l2_regularization_rate. Load its state into Cerebras' AdamW, and pass that."
+        )
+    return group.get("l2_regularization_rate", 0.0)
+
+
+def _bert_schedule(group: Mapping[str, Any]) -> dict[str, Any]:
+    """BertAdam's schedule object as arguments. Early releases keep those in the group."""
+    schedule = group["schedule"]
+    if schedule is None or isinstance(schedule, str):
+        # They take "no warm-up" for one of −1, which halves the linear decay.
+        warmup, t_total = group.get("warmup", -1), group.get("t_total", -1)
+        halved = schedule == "warmup_linear" and warmup == -1 and t_total != -1
+        return {"lr": group["lr"] / 2} if halved else {}
+    name = {kind.__name__: name for name, kind in SCHEDULES.items()}.get(type(schedule).__name__)
+    if name is None:
+        raise MigrationError(
+            f"BertAdam's schedule is a {type(schedule).__name__}, which jaxoptim does not know. "
+            "Put one of the package's own in its groups, or use jaxoptim.bert_adam(schedule=...)."
+        )
+    cycles = getattr(schedule, "cycles", None)
+    # This one keeps its warm-up as a share of a cycle.
+    share = cycles if cycles and name == "warmup_cosine_warmup_restarts" else 1
+    found = {"schedule": name, "warmup": schedule.warmup / share, "t_total": schedule.t_total}
+    return found if cycles is None else found | {"cycles": cycles}

@@ -29,6 +29,7 @@ def bert_adam(
     warmup: float = -1,
     t_total: float = -1,
     schedule: str | optax.Schedule | None = "warmup_linear",
+    cycles: float | None = None,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
     """pytorch-pretrained-bert's `BertAdam`: Devlin et al. (2019). With the m and v of `adam`:
@@ -38,8 +39,9 @@ def bert_adam(
 
     There is no bias correction, and t counts the parameter's own updates. s is 1 unless `t_total`
     is given. Then it climbs from 0 over the share `warmup` of those steps, and goes on as
-    `schedule` says: "warmup_linear", "warmup_constant", "warmup_cosine" or "none". `schedule` may
-    also be s itself. optax has no namesake.
+    `schedule` says: "warmup_linear", "warmup_constant", "warmup_cosine", "none", or in `cycles`
+    restarts, "warmup_cosine_hard_restarts" or "warmup_cosine_warmup_restarts". `schedule` may also
+    be s itself. optax has no namesake.
     """
     rule = BertAdam(
         learning_rate=learning_rate,
@@ -48,12 +50,12 @@ def bert_adam(
         eps=eps,
         weight_decay=weight_decay,
         max_grad_norm=max_grad_norm,
-        warmup=_warmup(schedule, warmup, t_total),
+        warmup=_warmup(schedule, warmup, t_total, cycles),
     )
     return lift(rule, mask=mask)
 
 
-def _warmup(schedule: Any, warmup: float, t_total: float) -> Callable[[Any], Any]:
+def _warmup(schedule: Any, warmup: float, t_total: float, cycles: Any) -> Callable[[Any], Any]:
     warmup = checked("BertAdam", "warmup", warmup, Number)
     t_total = checked("BertAdam", "t_total", t_total, Number)
     if callable(schedule):
@@ -69,12 +71,13 @@ def _warmup(schedule: Any, warmup: float, t_total: float) -> Callable[[Any], Any
         raise FieldError("BertAdam", "warmup", f"should be in [0, 1) or -1, but is {warmup}")
     if t_total < 0 or schedule in (None, "none"):
         return as_schedule(1.0)
-    return BertWarmup(schedule, max(warmup, 0), t_total)
+    return BertWarmup(schedule, max(warmup, 0), t_total, cycles)
 
 
 class _BertAdamEntry(Entry):
     def rate(self, arguments: Mapping[str, Any], step: Any) -> Any:
-        given = {k: arguments.get(k, self.default(k)) for k in ("schedule", "warmup", "t_total")}
+        keys = ("schedule", "warmup", "t_total", "cycles")
+        given = {key: arguments.get(key, self.default(key)) for key in keys}
         return super().rate(arguments, step) * _warmup(**given)(step)
 
 
@@ -156,7 +159,7 @@ class _LookaheadEntry(Entry):
 
 
 def _enter(kind: type[Entry], entry: Entry, **changes: Any) -> None:
-    OPTIMIZERS._entries[entry.source][entry.name.lower()] = kind(**vars(entry) | changes)
+    OPTIMIZERS.put(kind(**vars(entry) | changes))
 
 
 OPTIMIZERS.register("pretrained_bert", "BertAdam", e="eps")(bert_adam)

@@ -1,0 +1,105 @@
+"""One parameter's state, from the layout of its source to jaxoptim's slots, and back."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from bridges.classes import entry_of
+from bridges.references import reference
+from jaxoptim.core.registry import Entry
+
+State: TypeAlias = Mapping[str, Any]
+
+# The source's key for each slot that it names otherwise.
+_KEYS = {
+    ("pretrained_bert", "BertAdam"): {"exp_avg": "next_m", "exp_avg_sq": "next_v"},
+    ("cerebras", "Adafactor"): {
+        "row_var": "exp_avg_sq_row",
+        "col_var": "exp_avg_sq_col",
+        "variance": "exp_avg_sq",
+    },
+}
+# The axis that a factored statistic has lost, where jaxoptim keeps it with length 1.
+_REDUCED_AXES = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}
+# In place of a count, Cerebras' Adams keep βⁿ⁺¹ after n updates.
+_POWERS = ("beta1_power", "beta2_power")
+
+
+def from_source(entry: Entry, group: State, state: State, updates: int = 0) -> dict[str, Any]:
+    """`state` under the names of jaxoptim's slots. Tensors are shared, not copied.
+
+    `updates`, the number that the run has made, stands in for a count that the source lacks.
+    """
+    slots = {theirs: ours for ours, theirs in _KEYS.get((entry.source, entry.name), {}).items()}
+    found = {
+        slots.get(key, key): value.unsqueeze(_REDUCED_AXES[key]) if key in _REDUCED_AXES else value
+        for key, value in state.items()
+        if value is not None and key not in _POWERS
+    }
+    if found and entry.source == "torch":
+        found.setdefault("step", 1)  # SGD and Muon keep no count, only whether they have begun.
+    elif found:
+        count = count_of(group, state)
+        # Where the powers have run out, the count must at least leave no bias to correct.
+        least = max((_underflow(*pair) for pair in _powers(group, state)), default=1)
+        found["step"] = max(updates, least) if count is None else count
+    return found
+
+
+def to_source(
+    optimizer: torch.optim.Optimizer, group: State, param: torch.Tensor, slots: State
+) -> dict[str, Any]:
+    """What an optimizer from outside torch.optim keeps in `optimizer.state[param]`.
+
+    Args:
+        optimizer: An original, or one of `bridges.references`.
+        group: The parameter's group.
+        param: The parameter.
+        slots: jaxoptim's slots: tensors in torch's layout, and numbers, "step" among them.
+    """
+    entry = entry_of(optimizer)
+    keys = _KEYS.get((entry.source, entry.name), {})
+    values = {keys.get(slot, slot): value for slot, value in slots.items()}
+    for key, beta in zip(_POWERS, group.get("betas", ()), strict=False):
+        values[key] = _rounded(float(beta), param.dtype) ** (slots["step"] + 1)
+    # The reference knows which keys the source keeps, and their shapes and types.
+    kind: Any = reference(entry.source, entry.name)
+    blank = object.__new__(kind).start(torch.empty_like(param, device="meta"), group)
+    return {key: _shaped(values[key], like, param) for key, like in blank.items()}
+
+
+def count_of(group: State, state: State) -> int | None:
+    """How many updates a parameter has had, if its state tells."""
+    if "step" in state:
+        return int(state["step"])
+    # The largest β is the last to underflow.
+    beta, power = max(_powers(group, state), key=lambda pair: pair[0], default=(0.0, None))
+    if power is None or not beta or float(power) < torch.finfo(power.dtype).tiny:
+        return None
+    return max(round(math.log(float(power)) / math.log(beta)) - 1, 0)
+
+
+def _powers(group: State, state: State) -> list[tuple[float, torch.Tensor]]:
+    """Each β, as it was multiplied in, with its running power."""
+    return [
+        (_rounded(float(group["betas"][index]), power.dtype), power)
+        for index, key in enumerate(_POWERS)
+        if key in state and (power := torch.as_tensor(state[key])) is not None
+    ]
+
+
+def _underflow(beta: float, power: torch.Tensor) -> int:
+    return math.ceil(math.log(torch.finfo(power.dtype).tiny) / math.log(beta)) if beta else 1
+
+
+def _rounded(beta: float, dtype: torch.dtype) -> float:
+    return beta if dtype == torch.float64 else float(np.float32(beta))
+
+
+def _shaped(value: Any, like: Any, param: torch.Tensor) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return int(value)
+    return torch.as_tensor(value, dtype=like.dtype, device=param.device).reshape(like.shape)
