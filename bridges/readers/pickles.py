@@ -1,0 +1,178 @@
+"""Reads a pickle as data.
+
+`pickle.Unpickler` calls what a file tells it to, and allocates what a file declares. So the
+opcodes are followed here: only a fixed table of builders is ever called, and all else becomes a
+`Placeholder`.
+"""
+
+import collections
+import pickletools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bridges.readers.limits import ITEMS, NESTING, UnreadableError
+from bridges.readers.placeholders import Placeholder
+
+Builders: TypeAlias = Mapping[str, Callable[..., Any]]
+
+_LITERALS = frozenset(
+    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"}
+    | {"STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"}
+    | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"}
+)
+_FRESH: Builders = {
+    "EMPTY_DICT": dict,
+    "EMPTY_LIST": list,
+    "EMPTY_TUPLE": tuple,
+    "EMPTY_SET": list,
+    "NEWTRUE": lambda: True,
+    "NEWFALSE": lambda: False,
+}
+_CONTAINERS = (dict, list, tuple)
+
+
+def _check_size(value: Any, most: int = ITEMS) -> Any:
+    """`value`, unless it nests too deeply, holds itself, or has over `most` entries unfolded."""
+    measured: dict[int, tuple[int, int]] = {}
+
+    def measure(node: Any, level: int) -> tuple[int, int]:
+        if id(node) not in measured and level <= NESTING:
+            children = node.values() if isinstance(node, dict) else node
+            below = [measure(c, level + 1) for c in children if isinstance(c, _CONTAINERS)]
+            depth = 1 + max((depth for _, depth in below), default=0)
+            measured[id(node)] = len(node) + sum(size for size, _ in below), depth
+        if level > NESTING or level + measured[id(node)][1] - 1 > NESTING:
+            raise UnreadableError(f"nests containers deeper than the limit of {NESTING} levels.")
+        if measured[id(node)][0] > most:
+            raise UnreadableError(f"unfolds into more entries than the limit of {most:,}.")
+        return measured[id(node)]
+
+    if isinstance(value, _CONTAINERS):
+        measure(value, 1)
+    return value
+
+
+def _dict(pairs: Any = ()) -> dict[Any, Any]:
+    # Hashing a tuple walks all of it, however deep it is.
+    pairs = pairs.items() if isinstance(pairs, dict) else pairs
+    return {_check_size(key, most=1000): value for key, value in pairs}
+
+
+def _numpy_scalar(dtype: Placeholder, data: bytes | str) -> Any:
+    code = dtype.arguments[0] if dtype.arguments else None
+    if not isinstance(code, str) or code[0] not in "fiub":
+        return Placeholder("numpy.generic", ())
+    data = data.encode("latin1") if isinstance(data, str) else data
+    return np.frombuffer(data, np.dtype(code).newbyteorder(dtype.state[1])).item()
+
+
+_BUILDERS: Builders = {
+    "collections.OrderedDict": _dict,
+    "collections.defaultdict": lambda *_: {},
+    "collections.Counter": lambda counts=(): collections.Counter(_dict(counts)),
+    "_codecs.encode": lambda text, _: str.encode(text, "latin1"),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    "torch.Size": tuple,
+    "builtins.set": list,
+    "__builtin__.set": list,
+}
+
+
+class Unpickler:
+    """Reads pickles into dicts, lists, tuples, numbers, text and placeholders. A set is a list.
+
+    Attributes:
+        unknown: The names of the classes whose objects became placeholders.
+    """
+
+    def __init__(
+        self, builders: Builders | None = None, persistent: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.unknown: set[str] = set()
+        self._builders = {**_BUILDERS, **(builders or {})}
+        self._persistent = persistent
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+
+    def load(self, stream: Any) -> Any:
+        """The next pickle in `stream`."""
+        self._stack, self._marks = [], []
+        stack, memo = self._stack, dict[Any, Any]()
+        for opcode, argument, _ in pickletools.genops(stream):
+            name = opcode.name
+            if name in _LITERALS:
+                stack.append(argument)
+            elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
+                memo[len(memo) if argument is None else argument] = stack[-1]
+            elif name in ("BINGET", "LONG_BINGET", "GET"):
+                stack.append(memo[argument])
+            elif name in _FRESH:
+                stack.append(_FRESH[name]())
+            else:
+                self._follow(name, argument)
+        return _check_size(stack.pop())
+
+    def call(self, function: Placeholder, arguments: tuple[Any, ...]) -> Any:
+        """What one of the builders makes of the arguments, or else a placeholder."""
+        if function.arguments is None and function.name in self._builders:
+            return self._builders[function.name](*arguments)
+        if function.name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
+            function, arguments = arguments[0], ()
+        self.unknown.add(function.name)
+        return Placeholder(function.name, tuple(arguments))
+
+    def _pop(self, count: int | None = None) -> list[Any]:
+        """The top `count` values, or all above the last mark."""
+        start = self._marks.pop() if count is None else len(self._stack) - count
+        values, self._stack[start:] = self._stack[start:], []
+        return values
+
+    def _follow(self, name: str, argument: Any) -> None:
+        stack = self._stack
+        match name:
+            case "MARK":
+                self._marks.append(len(stack))
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(self._pop(None if name == "TUPLE" else int(name[-1]))))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                stack.append(self.call(*self._pop(3 if name == "NEWOBJ_EX" else 2)[:2]))
+            case "BINPERSID" if self._persistent is not None:
+                stack.append(self._persistent(stack.pop()))
+            case "SETITEM" | "SETITEMS":
+                flat = self._pop(2 if name == "SETITEM" else None)
+                target = stack[-1].entries if isinstance(stack[-1], Placeholder) else stack[-1]
+                dict.update(target, _dict(zip(flat[::2], flat[1::2], strict=True)))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self._pop(1 if name == "APPEND" else None)
+                if isinstance(stack[-1], list):
+                    stack[-1].extend(values)
+            case "GLOBAL":
+                stack.append(Placeholder(argument.replace(" ", ".")))
+            case "STACK_GLOBAL":
+                stack.append(Placeholder(".".join(self._pop(2))))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Placeholder):
+                    stack[-1].state = state
+            case "LIST" | "FROZENSET":
+                stack.append(self._pop())
+            case "DICT":
+                flat = self._pop()
+                stack.append(_dict(zip(flat[::2], flat[1::2], strict=True)))
+            case "INST":
+                function = Placeholder(argument.replace(" ", "."))
+                stack.append(self.call(function, tuple(self._pop())))
+            case "OBJ":
+                function, *arguments = self._pop()
+                stack.append(self.call(function, tuple(arguments)))
+            case "POP" | "POP_MARK":
+                self._pop(1 if name == "POP" else None)
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise UnreadableError(f"uses the pickle opcode {name}, which torch never writes.")
