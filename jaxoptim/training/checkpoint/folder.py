@@ -174,13 +174,11 @@ def _numbered(folder: Path, pattern: re.Pattern[str]) -> list[int]:
 
 
 def _drafted(folder: Path) -> list[Path]:
-    """What unfinished saves wrote, with each draft after its arrays and Orbax's temporaries."""
-    return [
-        path
-        for number in _numbered(folder, _DRAFT)
-        for glob in (f"arrays-{number}", f"arrays-{number}.*", f"draft-{number}.json")
-        for path in folder.glob(glob)
-    ]
+    """What unfinished saves wrote. The drafts come last, as they tell that the rest is ours."""
+    numbers = _numbered(folder, _DRAFT)
+    globs = ["arrays-*.orbax-checkpoint-tmp*", *(f"arrays-{number}" for number in numbers)]
+    globs += [f"draft-{number}.json" for number in numbers]
+    return [path for glob in globs for path in folder.glob(glob)]
 
 
 def _strangers(folder: Path) -> list[str]:

@@ -33,6 +33,8 @@ def pack(name: str, leaf: Any, inline_scalar: bool) -> tuple[Record, Any]:
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             record["prng"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
         record["origin"] = "weak" if jax.typeof(leaf).weak_type else "jax"
+        if jax.process_count() > 1 and leaf.is_fully_addressable:  # Orbax takes only global ones.
+            leaf = np.asarray(leaf)
     else:
         record["origin"] = "numpy" if isinstance(leaf, np.ndarray | np.generic) else "python"
         original, leaf = leaf, np.asarray(leaf)

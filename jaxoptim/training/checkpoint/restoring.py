@@ -17,6 +17,7 @@ from jaxoptim.training.checkpoint.leaves import Sections, abstract, check_width,
 from jaxoptim.training.checkpoint.optimizer_state import StatePlan
 from jaxoptim.training.run import Run, recipe_and_tx
 
+_Optimizer = tuple[Recipe | None, optax.GradientTransformationExtraArgs]
 _MALFORMED = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
 
 
@@ -44,23 +45,26 @@ def restore(
         jaxoptim.MigrationError: If the folder is foreign, damaged or of a newer format.
         jaxoptim.TreeError: If `tx`, `like` or `shardings` does not fit the checkpoint.
     """
-    return read_checkpoint(directory, tx, like, shardings)[0]
+    given = None if tx is None else recipe_and_tx(tx)
+    return read_checkpoint(directory, given, like, shardings)[0]
 
 
 def read_checkpoint(
-    directory: Directory,
-    tx: optax.GradientTransformation | Recipe | None,
-    like: Any,
-    shardings: Any,
+    directory: Directory, given: _Optimizer | None, like: Any, shardings: Any
 ) -> tuple[Run, Any]:
     """`restore`, and the position that a training loop saved with the run, or None."""
     folder = as_folder(directory)
     with opened(folder) as (manifest, arrays):
-        return _read(folder, manifest, arrays, tx, like, shardings), manifest.get("position")
+        return _read(folder, manifest, arrays, given, like, shardings), manifest.get("position")
 
 
 def _read(
-    folder: Path, manifest: Manifest, arrays: Path, tx: Any, like: Any, shardings: Any
+    folder: Path,
+    manifest: Manifest,
+    arrays: Path,
+    given: _Optimizer | None,
+    like: Any,
+    shardings: Any,
 ) -> Run:
     unknown: set[str] = set()
     try:
@@ -88,10 +92,10 @@ def _read(
             "Pass like= to get them back."
         )
     if shardings is not None:
-        for section, given in placement.resolve_shardings(shardings, records).items():
-            placed[section] |= given
+        for section, named in placement.resolve_shardings(shardings, records).items():
+            placed[section] |= named
 
-    recipe, tx = _optimizer(folder, manifest["recipe"], tx, notes)
+    recipe, tx = _optimizer(folder, manifest["recipe"], given, notes)
     misfit = (
         f"The transformation does not fit the checkpoint in {folder}: {{cause}}. Pass the one "
         "that the run was saved with as tx=."
@@ -110,12 +114,12 @@ def _read(
     return Run(filled("params"), filled("buffers"), tx, state, step, recipe, tuple(notes), origins)
 
 
-def _optimizer(folder: Path, stored: Any, tx: Any, notes: list[str]) -> tuple[Recipe | None, Any]:
-    if tx is not None:
+def _optimizer(folder: Path, stored: Any, given: _Optimizer | None, notes: list[str]) -> _Optimizer:
+    if given is not None:
         # The saved recipe goes, or a later save would bring the old settings back.
-        if stored is not None and not isinstance(tx, Recipe):
+        if stored is not None and given[0] is None:
             notes.append("tx= stands in for the saved recipe, so this run has none.")
-        return recipe_and_tx(tx)
+        return given
     if stored is None:
         raise ConfigError(
             f"The run in {folder} has no recipe, because its transformation was built by hand. "

@@ -1,0 +1,106 @@
+"""Asynchronous workers that train one set of parameters, after SLM-Lab's Hogwild."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import jax
+
+from jaxoptim.core.errors import ConfigError
+from jaxoptim.core.fields import PositiveCount, checked
+from jaxoptim.core.names import Tree
+from jaxoptim.core.stock import step
+from jaxoptim.training.run import Run
+
+
+def hogwild(work: Callable[["SharedRun", int], Any], run: Run, *, workers: int = 4) -> Run:
+    """Calls `work(shared, index)` in each of several threads, and returns the run after them.
+
+        def work(shared, index):
+            for batch in streams[index]:
+                shared.apply(jitted_grad(shared.params, batch))
+
+    Gradients are computed side by side, on parameters that other workers have since moved. Each is
+    applied to the newest parameters and to the one optimizer state. SLM-Lab's processes race on
+    shared memory and can overwrite each other; here updates take turns, so none is lost.
+
+    If a worker raises, the others stop at their next use of `shared`, and the exception reaches
+    the caller. The threads inherit `jax.enable_x64`, but none of JAX's other contexts.
+
+    Args:
+        work: One worker's loop. It gets the `SharedRun` and its own number, from 0.
+        run: Where to start, such as `Run.start(params, tx)`. It stays as it is.
+        workers: The number of threads.
+    """
+    if not callable(work) or not isinstance(run, Run):
+        raise ConfigError(
+            f"hogwild takes a function and a Run, not {type(work).__name__} and "
+            f"{type(run).__name__}. jaxoptim.Run.start(params, tx) makes one."
+        )
+    workers = checked("hogwild", "workers", workers, PositiveCount)
+    stop, x64 = threading.Event(), jax.enable_x64.value
+    shared = SharedRun(run, stop)
+    failures: list[BaseException] = []
+
+    def attend(index: int) -> None:
+        try:
+            with jax.enable_x64(x64):
+                work(shared, index)
+        except _Stopped:
+            pass
+        except BaseException as error:
+            error.add_note(f"It was raised in Hogwild worker {index}.")
+            failures.append(error)
+            stop.set()
+
+    with futures.ThreadPoolExecutor(workers, thread_name_prefix="hogwild") as pool:
+        try:
+            futures.wait([pool.submit(attend, index) for index in range(workers)])
+        except BaseException:  # Ctrl-C reaches only this thread.
+            stop.set()
+            raise
+    if failures:
+        raise failures[0]
+    return shared.run
+
+
+class _Stopped(BaseException):
+    """Ends a worker after another has failed. A worker's `except Exception` lets it through."""
+
+
+class SharedRun:
+    """The parameters and the optimizer state that the workers of `hogwild` share."""
+
+    def __init__(self, run: Run, stop: threading.Event) -> None:
+        self._run, self._stop, self._lock = run, stop, threading.Lock()
+        # Nothing is donated: workers are still reading the parameters of earlier steps.
+        self._step = jax.jit(functools.partial(step, run.tx))
+
+    @property
+    def run(self) -> Run:
+        """The run as it now stands. It is whole, and later updates leave it alone."""
+        if self._stop.is_set():
+            raise _Stopped
+        return self._run
+
+    @property
+    def params(self) -> Tree:
+        """The newest parameters."""
+        return self.run.params
+
+    def apply(self, grads: Tree, **extra: Any) -> int:
+        """Takes one optimizer step, and returns the run's step after it.
+
+        Args:
+            grads: A tree like the parameters, whose leaves may be `Rows` or None.
+            **extra: Arrays to pass on to the optimizer, such as `active=` or `value=`.
+        """
+        jax.block_until_ready(grads)  # Or all later updates would queue behind a slow worker.
+        with self._lock:
+            run = self.run
+            params, state = self._step(grads, run.opt_state, run.params, **extra)
+            self._run = dataclasses.replace(run, params=params, opt_state=state, step=run.step + 1)
+            return run.step + 1

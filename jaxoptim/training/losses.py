@@ -1,0 +1,81 @@
+"""The tasks' losses: as a loss function gives them, and as running means."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxoptim.core.errors import ConfigError, suggestion
+from jaxoptim.core.numerics import widened
+
+
+class TaskLoss(NamedTuple):
+    """One task's loss on one batch."""
+
+    mean: jax.Array
+    examples: Any
+    present: Any  # True, or a traced bool if the task came with a mask.
+
+
+def read_losses(given: Any, tasks: Collection[str]) -> dict[str, TaskLoss]:
+    """Checks and averages what the user's loss function returned."""
+    if not isinstance(given, Mapping):
+        raise ConfigError(
+            f"loss_fn returned a {type(given).__name__}. Return {{task: loss}} for the tasks that "
+            "the batch holds."
+        )
+    for task in set(given) - set(tasks):
+        raise ConfigError(
+            f"loss_fn returned the unknown task {task!r}. {suggestion(str(task), tasks)}"
+        )
+    return {task: _averaged(task, loss) for task, loss in given.items() if loss is not None}
+
+
+def _averaged(task: str, given: Any) -> TaskLoss:
+    losses, mask = given if isinstance(given, tuple) else (given, None)
+    losses = jnp.asarray(losses, widened(jnp.result_type(losses)))
+    if mask is None:
+        return TaskLoss(losses.sum() / max(losses.size, 1), losses.size, losses.size > 0)
+    if jnp.shape(mask) != losses.shape or jnp.result_type(mask).kind != "b":
+        raise ConfigError(
+            f"The task {task!r} has losses of shape {losses.shape}, but a {jnp.result_type(mask)} "
+            f"mask of shape {jnp.shape(mask)}. Give one bool for each loss."
+        )
+    examples = jnp.sum(mask)
+    mean = jnp.where(mask, losses, 0).sum() / jnp.maximum(examples, 1).astype(losses.dtype)
+    return TaskLoss(mean, examples, examples > 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RunningLosses:
+    """Each task's summed loss and its number of examples over some batches, on the device."""
+
+    sums: dict[str, Any]
+    examples: dict[str, Any]
+
+    @classmethod
+    def zeros(cls, tasks: Collection[str]) -> Self:
+        """The losses of no batch."""
+        return cls(dict.fromkeys(tasks, 0.0), dict.fromkeys(tasks, 0.0))
+
+    def add(self, losses: Mapping[str, TaskLoss]) -> Self:
+        """These losses and those of one more batch."""
+        sums, examples = dict(self.sums), dict(self.examples)
+        for task, loss in losses.items():
+            sums[task] += (loss.mean * loss.examples).astype(sums[task].dtype)
+            examples[task] += loss.examples
+        return type(self)(sums, examples)
+
+    def overall(self) -> Any:
+        """The mean over the examples of all tasks, without the tasks' weights."""
+        return sum(self.sums.values()) / sum(self.examples.values())
+
+    def means(self) -> dict[str, float]:
+        """The overall "loss", and "loss/<task>" for each task seen. It waits for the device."""
+        host = jax.device_get(self)
+        seen = {task: examples for task, examples in host.examples.items() if examples}
+        means = {f"loss/{task}": float(host.sums[task] / seen[task]) for task in seen}
+        return {"loss": float(host.overall()), **means} if seen else {}
