@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bridges.source_state import count_of
 from jaxoptim import schedules
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.fields import Count, PositiveCount, checked
@@ -39,15 +40,21 @@ class Clock:
 
 def counted_updates(optimizers: Sequence[torch.optim.Optimizer]) -> int | None:
     """The highest step count of any parameter. Some optimizers keep none."""
-    states = [state for optimizer in optimizers for state in optimizer.state.values()]
-    return max((int(state["step"]) for state in states if "step" in state), default=None)
+    counts = [
+        count_of(group, optimizer.state.get(param, {}))
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for param in group["params"]
+    ]
+    return max((count for count in counts if count is not None), default=None)
 
 
 def position_of(scheduler: Any) -> int | None:
     """How often a scheduler has been stepped, if it says."""
     if type(scheduler) is torch.optim.lr_scheduler.ChainedScheduler:
         return position_of(scheduler._schedulers[0])
-    return getattr(scheduler, "last_epoch", None)
+    position = getattr(scheduler, "last_epoch", None)
+    return int(position) if isinstance(position, torch.Tensor) else position
 
 
 def read_clock(

@@ -4,35 +4,38 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from bridges.clock import counted_updates, position_of, read_clock
-from bridges.groups import entry_of
-from bridges.layouts import Place, Rename, flax_places, torch_places
+from bridges.clock import Clock, counted_updates, position_of, read_clock
+from bridges.filling import fill_state, with_masters
+from bridges.layouts import Convert, Rename, place_weights, split_notes
 from bridges.notes import weight_notes
-from bridges.targets import read_target
-from bridges.towers import Driven, build_groups, fill_state
-from bridges.weights import Weight, read_weights
+from bridges.towers import Driven, build_groups
+from bridges.weights import read_weights
+from bridges.wrappers import Scaling, read_scaler, unwrap
 from jaxoptim.core.errors import MigrationError
-from jaxoptim.core.names import Tree, with_leaves
+from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.run import Run
+from jaxoptim.transforms.accumulation import Accumulation
 
 
 def from_torch(
     model: torch.nn.Module,
-    optimizer: Optimizer | Sequence[Optimizer],
+    optimizer: Any,
     scheduler: Any = None,
     *,
     like: Any = None,
     rename: Rename | None = None,
+    convert: Convert | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     clip_value: float | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
     step: int | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    accumulate: int | Accumulation | None = None,
 ) -> Run:
     """A torch run as a `jaxoptim.Run` that goes on where it stands. The torch objects stay as is.
 
@@ -42,12 +45,15 @@ def from_torch(
 
     Args:
         model: The module that holds the optimizer's parameters.
-        optimizer: One of torch.optim's optimizers, or a list of them.
+        optimizer: One that `jaxoptim list` shows, as the original or as its reference, or a list of
+            them. apex's `FP16_Optimizer` brings its master weights and its loss scale.
         scheduler: Its scheduler, a list of those that step together, or None.
         like: An NNX module or Linen variables, whose names and layouts the run then has. Without
             it, params are a flat `{torch name: array}` in torch's layout.
         rename: Where the names of `like` differ: `{"torch.module": "flax.module"}`, or a function
             of a weight's name. None as the new name drops a buffer.
+        convert: `{torch name or glob: layout name or function}`, for weights whose layout is not
+            recognised.
         max_norm: What the training loop passes to `clip_grad_norm_`, which no object records.
         norm_type: The order of that norm.
         clip_value: What the training loop passes to `clip_grad_value_`.
@@ -55,6 +61,10 @@ def from_torch(
             needs it.
         steps_per_epoch: The updates between calls of `scheduler.step()`, if more than one.
         step: The updates so far, for an optimizer that keeps no count.
+        scaler: The loop's `GradScaler`, after its `update()`.
+        accumulate: The micro-batches whose gradients are averaged into one update, or a
+            `jaxoptim.Accumulation`. Where that has the schedules count calls, so do `step`,
+            `total_steps` and `run.step`.
 
     Raises:
         jaxoptim.MigrationError: If the run cannot be carried over faithfully.
@@ -63,28 +73,92 @@ def from_torch(
         raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
     driven = _pair(_as_list(optimizer), _as_list(scheduler))
     notes: list[str] = []
+    accumulation = _accumulation(accumulate, notes)
+    window = 1 if accumulation is None else accumulation.every
+    per_update = window if accumulation is not None and accumulation.schedule_clock == "call" else 1
+    counted = _counted(driven)
     clock = read_clock(
-        counted_updates([each.optimizer for each in driven]),
+        None if counted is None else counted * per_update,
         [position_of(scheduler) for each in driven for scheduler in each.schedulers],
         notes,
         step=step,
         total_steps=total_steps,
         steps_per_epoch=steps_per_epoch,
     )
+    updates = _whole_updates(clock, per_update)
+    scaling = _scaling(driven, scaler, notes)
     weights = read_weights(model)
-    places, params, buffers = _place(weights, like, rename)
-    notes += weight_notes(model, weights, places, driven)
-    if max_norm is None and clip_value is None:
+    placed = place_weights(weights, like, rename, convert, notes)
+    notes += weight_notes(model, weights, placed.places, driven)
+    towers = build_groups(driven, weights, placed.places, clock, model, notes)
+    groups = [tower.group for tower in towers]
+    clips_itself = any(callable(c := g.arguments.get("max_grad_norm", 0)) or c > 0 for g in groups)
+    if max_norm is None and clip_value is None and not clips_itself:
         notes.append(
             "There is no clipping. If the torch loop clips, pass max_norm= or clip_value=."
         )
 
-    towers = build_groups(driven, weights, places, clock, model, notes)
-    groups = [tower.group for tower in towers]
-    recipe = Recipe(groups, max_norm=max_norm, norm_type=norm_type, clip_value=clip_value)
-    tx = recipe.build()
-    state = fill_state(tx.init(params), towers, clock.step, notes)
-    return Run(params, buffers, tx, state, clock.step, recipe, tuple(notes))
+    recipe = Recipe(
+        groups,
+        max_norm=max_norm,
+        norm_type=norm_type,
+        clip_value=clip_value,
+        loss_scale=None if scaling is None else scaling.settings,
+        master_weights=any(each.parts.masters for each in driven),
+        accumulation=accumulation,
+    )
+    tx, params = recipe.build(), with_masters(placed.params, towers)
+    counts = {"step": clock.step, "updates": updates, "calls": updates * window}
+    state = fill_state(tx.init(params), towers, notes, scaling=scaling, **counts)
+    notes += split_notes(placed.places, state)
+    return Run(params, placed.buffers, tx, state, clock.step, recipe, tuple(notes), placed.origins)
+
+
+def _accumulation(accumulate: Any, notes: list[str]) -> Accumulation | None:
+    if accumulate is not None and not isinstance(accumulate, Accumulation):
+        every = checked("from_torch", "accumulate", accumulate, PositiveCount)
+        accumulate = Accumulation(every) if every > 1 else None
+    if accumulate is not None and accumulate.reduction == "mean":
+        notes.append(
+            f"tx averages the gradients of {accumulate.every} calls, so do not divide the loss by "
+            "that. Its first call opens a new window."
+        )
+    return accumulate
+
+
+def _counted(driven: Sequence[Driven]) -> int | None:
+    """The updates so far. A wrapper's count includes those that a parameter has missed."""
+    counts = [
+        counted_updates([each.optimizer for each in driven]),
+        *(e.parts.calls for e in driven),
+    ]
+    return max((count for count in counts if count is not None), default=None)
+
+
+def _whole_updates(clock: Clock, per_update: int) -> int:
+    updates, pending = divmod(clock.step, per_update)
+    if pending:
+        raise MigrationError(
+            f"The run is {pending} micro-batches into a window of {per_update}, whose gradients "
+            "would be lost. Call from_torch right after an optimizer step."
+        )
+    return updates
+
+
+def _scaling(driven: Sequence[Driven], scaler: Any, notes: list[str]) -> Scaling | None:
+    wrapped = [each.parts.scaling for each in driven if each.parts.scaling is not None]
+    scaling = None if scaler is None else read_scaler(scaler)
+    if wrapped and scaling is not None:
+        raise MigrationError("FP16_Optimizer has a loss scale of its own. Leave scaler= out.")
+    if len(set(wrapped)) > 1:
+        notes.append("The optimizers have different loss scales. All now share the smallest.")
+    scaling = min(wrapped, key=lambda each: each.scale, default=scaling)
+    if scaling is not None:
+        notes.append(
+            f"The loss scale is {scaling.scale:g}, and tx divides the gradients by it. "
+            "Differentiate jaxoptim.scale_loss(loss, opt_state)."
+        )
+    return scaling
 
 
 def _as_list(objects: Any) -> list[Any]:
@@ -95,43 +169,27 @@ def _pair(optimizers: list[Any], schedulers: list[Any]) -> list[Driven]:
     """Each optimizer with its own schedulers."""
     if not optimizers:
         raise MigrationError("There is no optimizer. Pass the one that trains the model.")
-    for optimizer in optimizers:
-        entry_of(optimizer)
+    parts = [unwrap(optimizer) for optimizer in optimizers]
     for scheduler in schedulers:
-        if not any(getattr(scheduler, "optimizer", None) is each for each in optimizers):
+        if not any(_drives(scheduler, optimizer) for optimizer in optimizers):
             raise MigrationError(
                 f"The {type(scheduler).__name__} does not drive this optimizer. Pass the scheduler "
                 "that was built on it."
             )
     driven = []
-    for optimizer in optimizers:
-        own = [scheduler for scheduler in schedulers if scheduler.optimizer is optimizer]
+    for optimizer, unwrapped in zip(optimizers, parts, strict=True):
+        own = [scheduler for scheduler in schedulers if _drives(scheduler, optimizer)]
         plateau = next((each for each in own if isinstance(each, ReduceLROnPlateau)), None)
         if plateau is not None and len(own) > 1:
             raise MigrationError(
                 "ReduceLROnPlateau shares its optimizer with another scheduler, and their joint "
                 "effect depends on your loop. Pass the one that is still at work."
             )
-        driven.append(Driven(optimizer, own if plateau is None else [], plateau))
+        driven.append(Driven(unwrapped, own if plateau is None else [], plateau))
     return driven
 
 
-def _place(
-    weights: list[Weight], like: Any, rename: Rename | None
-) -> tuple[dict[str, Place], Tree, Tree]:
-    """Where each weight goes, and the trees of params and buffers with all of them in place."""
-    if like is None and rename is not None:
-        raise MigrationError("rename= maps names onto like=. Pass that too.")
-    target = None if like is None else read_target(like)
-    places = torch_places(weights) if target is None else flax_places(weights, target, rename or {})
-    params, buffers = (
-        {
-            places[w.name].name: places[w.name].move(w.tensor)
-            for w in weights
-            if w.is_buffer == is_buffer and w.name in places
-        }
-        for is_buffer in (False, True)
-    )
-    if target is None:
-        return places, params, buffers
-    return places, with_leaves(target.params, params), target.filled_buffers(buffers)
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    """Whether it was built on this optimizer, or on the one that this wraps."""
+    target = getattr(scheduler, "optimizer", None)
+    return target is optimizer or target is getattr(optimizer, "optimizer", optimizer)

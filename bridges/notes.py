@@ -1,12 +1,15 @@
 """What a user should know about a migrated model, beyond what the bridge can carry."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 
+from bridges.classes import entry_of, origin_of
 from bridges.layouts import Place
+from bridges.source_state import count_of
 from bridges.tensors import to_numpy
 from bridges.towers import Driven
 from bridges.weights import Weight
@@ -16,23 +19,27 @@ from jaxoptim.core.errors import listing
 def weight_notes(
     model: torch.nn.Module,
     weights: Sequence[Weight],
-    places: Mapping[str, Place],
+    places: Mapping[str, Sequence[Place]],
     driven: Sequence[Driven],
 ) -> Iterator[str]:
     """A sentence for each kind of weight that needs one."""
     params = [weight for weight in weights if not weight.is_buffer]
-    optimizers = {
-        id(param): each.optimizer
+    owners = {
+        id(param): (each.optimizer, group)
         for each in driven
         for group in each.optimizer.param_groups
         for param in group["params"]
     }
-    trained = [w for w in params if w.tensor.requires_grad and id(w.tensor) in optimizers]
-    stepped = {w.name for w in params if _has_stepped(optimizers.get(id(w.tensor)), w.tensor)}
+    trained = [w for w in params if w.tensor.requires_grad and id(w.tensor) in owners]
+    stepped = {
+        w.name
+        for w in params
+        if id(w.tensor) in owners and _has_stepped(*owners[id(w.tensor)], w.tensor)
+    }
     padded = [n for n, m in model.named_modules() if getattr(m, "padding_idx", None) is not None]
     topics = {
         "Frozen, and left out of clipping": [
-            w.name for w in params if not w.tensor.requires_grad or id(w.tensor) not in optimizers
+            w.name for w in params if not w.tensor.requires_grad or id(w.tensor) not in owners
         ],
         "Frozen after training began, so their slots were left behind": [
             w.name for w in params if not w.tensor.requires_grad and w.name in stepped
@@ -44,16 +51,19 @@ def weight_notes(
         "Tied, so each stands once": [
             " = ".join(use.name for use in w.uses) for w in weights if len(w.uses) > 1
         ],
-        "Buffers left behind, as the Flax model has no place for them": [
-            w.name for w in weights if w.name not in places
-        ],
         "Rounded to a narrower dtype, that of like= or because jax_enable_x64 is off": [
-            w.name for w in weights if w.name in places and _is_narrowed(w, places[w.name])
+            w.name for w in weights if any(_is_narrowed(w, place) for place in places[w.name])
         ],
         "These have a padding_idx, whose row gets no gradient in torch. Zero it in JAX too": padded,
     }
     yield from (f"{topic}: {listing(names)}." for topic, names in topics.items() if names)
-    for optimizer, schedulers, plateau in driven:
+    for parts, schedulers, plateau in driven:
+        optimizer = parts.optimizer
+        if origin_of(optimizer) == "copy":
+            yield (
+                f"{type(optimizer).__module__}.{type(optimizer).__name__} is taken for a copy of "
+                f"{entry_of(optimizer).source}'s, by its name and keys. check_parity can tell."
+            )
         if "initial_lr" in optimizer.param_groups[0] and not schedulers and plateau is None:
             yield "The optimizer has had a scheduler, but none was passed: its rate stays as it is."
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
@@ -62,11 +72,13 @@ def weight_notes(
             yield "ReduceLROnPlateau needs its metric, as value= or by jaxoptim.report_metric."
 
 
-def _has_stepped(optimizer: torch.optim.Optimizer | None, param: torch.Tensor) -> bool:
-    if optimizer is None or isinstance(optimizer, torch.optim.LBFGS):
+def _has_stepped(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], param: torch.Tensor
+) -> bool:
+    if isinstance(optimizer, torch.optim.LBFGS):
         return False
     state = optimizer.state.get(param, {})
-    return bool(state) and int(state.get("step", 1)) > 0
+    return bool(state) and count_of(group, state) != 0
 
 
 def _is_narrowed(weight: Weight, place: Place) -> bool:

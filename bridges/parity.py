@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import torch
 
+from bridges.classes import entry_of, origin_of
 from bridges.report import ParityReport
 from bridges.tensors import to_numpy
 from bridges.trajectories import (
@@ -20,7 +21,7 @@ from bridges.trajectories import (
     run_jax,
     run_torch,
 )
-from jaxoptim.core.errors import ConfigError
+from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.fields import NonNegativeNumber, PositiveCount, checked
 from jaxoptim.core.names import Tree, named_leaves
 from jaxoptim.core.stock import stage_of
@@ -45,7 +46,8 @@ def check_parity(
         check_parity(lambda params: torch.optim.RMSprop(params), optax.rmsprop(0.01))
 
     The reference is torch in float64. In float64 the bound is 1e-9 (Muon, which rounds to bfloat16
-    inside, 1e-3; L-BFGS 1e-6). In float32 it is twice torch's own float32 error, plus 1e-6.
+    inside, 1e-3; L-BFGS 1e-6; Cerebras' own classes and SLM-Lab's own RAdam, which compute in
+    float32, 1e-4). In float32 it is twice torch's own float32 error, plus 1e-6.
 
     Args:
         make_torch_optimizer: A function from a list of parameters to an optimizer, or to
@@ -77,11 +79,21 @@ def check_parity(
     ours = run_jax(tx, problem, start if params is None else params, dtype, evaluates)
     errors = _errors(ours, reference, start)
     if bound is None and dtype == np.float64:
-        bound = 1e-3 if isinstance(optimizer, torch.optim.Muon) else 1e-6 if evaluates else 1e-9
+        bound = _float64_bound(optimizer)
     if bound is not None:
         return _report(errors, dict.fromkeys((slot for _, slot in errors), bound), steps)
     own = _errors(run_torch(make_torch_optimizer, problem, np.float32), reference, start)
     return _report(errors, {slot: 2 * _worst(own, slot) + 1e-6 for _, slot in errors}, steps)
+
+
+def _float64_bound(optimizer: torch.optim.Optimizer) -> float:
+    try:
+        entry, origin = entry_of(optimizer), origin_of(optimizer)
+    except MigrationError:
+        return 1e-6 if isinstance(optimizer, torch.optim.LBFGS) else 1e-9
+    if origin == "original" and (entry.source == "cerebras" or entry.name == "RAdam"):
+        return 1e-4
+    return {"Muon": 1e-3, "LBFGS": 1e-6}.get(entry.name, 1e-9)
 
 
 def _precision(dtype: Any) -> Any:

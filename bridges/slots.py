@@ -19,13 +19,11 @@ def fill_slots(
     places: Mapping[str, Place],
     notes: list[str],
 ) -> RuleState:
-    """`node` with torch's slots. Both `states` and `places` are keyed by JAX names."""
+    """`node`, which is used up, with torch's slots. `states` and `places` go by JAX names."""
     filled = {}
     for name, templates in slot_templates(node).items():
-        theirs = {slot: value for slot, value in states[name].items() if value is not None}
-        if not theirs:
+        if not (theirs := states[name]):
             continue
-        theirs.setdefault("step", 1)  # SGD and Muon keep no count, only whether they have begun.
         if missing := [slot for slot in templates if slot not in theirs]:
             raise MigrationError(
                 f"torch's state for {name!r} lacks {missing}, which its group's settings need. "
@@ -34,22 +32,12 @@ def fill_slots(
         if unused := [slot for slot in theirs if slot not in templates]:
             notes.append(f"The slots {unused} of {name!r} were left behind: no setting uses them.")
         filled[name] = {
-            slot: _moved(name, slot, theirs[slot], template, places[name])
+            slot: plain(theirs[slot])
+            if template is None
+            else places[name].move_slot(slot, theirs, template)
             for slot, template in templates.items()
         }
     return with_slots(node, filled)
-
-
-def _moved(name: str, slot: str, value: Any, template: Any, place: Place) -> Any:
-    if template is None:
-        return plain(value)
-    expected = tuple(template.shape[axis] for axis in place.axes)
-    if tuple(value.shape) != expected:
-        raise MigrationError(
-            f"The slot {slot!r} of {name!r} has shape {tuple(value.shape)} in torch, where "
-            f"{expected} is needed. The optimizer's state belongs to other parameters."
-        )
-    return place.move(value, template.dtype)
 
 
 def fill_lbfgs(
@@ -64,9 +52,11 @@ def fill_lbfgs(
         shared |= {key: plain(state[key]) for key in ("t", "prev_loss", "H_diag")}
         shared |= {"pairs": pairs, "ro": np.pad(plain(state["ro"]), (0, size - pairs))}
         filled: dict[str, dict[str, Any]] = {}
-        templates, start = slot_templates(node), 0
+        templates, span, previous = slot_templates(node), slice(0, 0), None
         for param, place in params:
-            span = slice(start, start := start + param.numel() * (1 + param.is_complex()))
+            if param is not previous:  # A split parameter is listed once for each of its places.
+                span = slice(span.stop, span.stop + param.numel() * (1 + param.is_complex()))
+            previous = param
             if place is not None:
                 filled[place.name] = _lbfgs_slots(state, span, param, place, templates[place.name])
         node = with_slots(node, filled)

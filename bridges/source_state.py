@@ -28,17 +28,23 @@ _REDUCED_AXES = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}
 _POWERS = ("beta1_power", "beta2_power")
 
 
-def from_source(entry: Entry, group: State, state: State, updates: int = 0) -> dict[str, Any]:
-    """`state` under the names of jaxoptim's slots. Tensors are shared, not copied.
-
-    `updates`, the number that the run has made, stands in for a count that the source lacks.
-    """
+def renamed(entry: Entry, state: State) -> dict[str, Any]:
+    """The entries of `state` that jaxoptim has too, under its names and in its shapes."""
     slots = {theirs: ours for ours, theirs in _KEYS.get((entry.source, entry.name), {}).items()}
     found = {
         slots.get(key, key): value.unsqueeze(_REDUCED_AXES[key]) if key in _REDUCED_AXES else value
         for key, value in state.items()
         if value is not None and key not in _POWERS
     }
+    return found | {"step": int(found["step"])} if "step" in found else found
+
+
+def from_source(entry: Entry, group: State, state: State, updates: int = 0) -> dict[str, Any]:
+    """`state` under the names of jaxoptim's slots. Tensors are shared, not copied.
+
+    `updates`, the number that the run has made, stands in for a count that the source lacks.
+    """
+    found = renamed(entry, state)
     if found and entry.source == "torch":
         found.setdefault("step", 1)  # SGD and Muon keep no count, only whether they have begun.
     elif found:

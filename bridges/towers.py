@@ -3,59 +3,78 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import optax
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from bridges.cerebras_schedulers import CerebrasScheduling, is_cerebras
+from bridges.classes import entry_of
 from bridges.clock import Clock
-from bridges.groups import entry_of
+from bridges.groups import plain
 from bridges.layouts import Place
-from bridges.plateaus import read_plateau, with_patience
+from bridges.plateaus import read_plateau
 from bridges.schedulers import Scheduling
-from bridges.slots import fill_lbfgs, fill_slots
+from bridges.source_state import count_of
 from bridges.weights import Weight
+from bridges.wrappers import Unwrapped
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.globs import escape
-from jaxoptim.core.state import RuleState, map_states
 from jaxoptim.recipe.group import Group
 
 
 class Driven(NamedTuple):
-    """An optimizer and what drives its rate."""
+    """An optimizer, taken apart, and what drives its rate."""
 
-    optimizer: torch.optim.Optimizer
+    parts: Unwrapped
     schedulers: list[Any]
     plateau: ReduceLROnPlateau | None
 
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self.parts.optimizer
+
+    def scheduling(self, clock: Clock, model: torch.nn.Module) -> Scheduling:
+        kind = CerebrasScheduling if any(map(is_cerebras, self.schedulers)) else Scheduling
+        # The schedulers may have been built on the wrapper, or on the optimizer inside it.
+        optimizer = self.schedulers[0].optimizer if self.schedulers else self.optimizer
+        return kind(optimizer, self.schedulers, clock.position, clock.horizon, model)
+
 
 class Tower(NamedTuple):
-    """A group of the recipe, and the torch parameters behind it. Frozen ones have no place."""
+    """A group of the recipe, and the torch parameters behind it. Frozen ones have no place.
+
+    A parameter that is split over several leaves is a member once for each. `index` is the number
+    of torch's group.
+    """
 
     group: Group
     driven: Driven | None = None
     members: Sequence[tuple[torch.Tensor, Place | None]] = ()
+    index: int = 0
 
 
 def build_groups(
     driven: Sequence[Driven],
     weights: Sequence[Weight],
-    places: Mapping[str, Place],
+    places: Mapping[str, Sequence[Place]],
     clock: Clock,
     model: torch.nn.Module,
     notes: list[str],
 ) -> list[Tower]:
     """A tower for each group that trains something, and one for all that is frozen."""
     unclaimed = {id(w.tensor): places[w.name] for w in weights if not w.is_buffer}
-    all_names, towers = [place.name for place in unclaimed.values()], []
+    all_names = [place.name for each in places.values() for place in each if not place.is_buffer]
+    towers = []
     torch_groups = [group for each in driven for group in each.optimizer.param_groups]
     labels = iter(_labels(torch_groups))
     for each in driven:
         optimizer, entry = each.optimizer, entry_of(each.optimizer)
-        scheduling = Scheduling(optimizer, each.schedulers, clock.position, clock.horizon, model)
-        for index, arguments in enumerate(scheduling.arguments(notes)):
+        for index, arguments in enumerate(each.scheduling(clock, model).arguments(notes)):
             label, params = next(labels), optimizer.param_groups[index]["params"]
-            members = [(param, _claim(param, label, unclaimed, weights)) for param in params]
+            members = [
+                (param, place)
+                for param in params
+                for place in _claim(param, label, unclaimed, weights)
+            ]
             trained = [place for _, place in members if place is not None]
             if not trained:
                 continue
@@ -65,12 +84,13 @@ def build_groups(
             group = Group(
                 label,
                 entry.name,
-                arguments | _as_torch_reads_them(optimizer, arguments, params[0]),
+                arguments | _as_torch_reads_them(optimizer, arguments, index),
                 [escape(place.name) for place in trained],
                 entry.source,
                 None if each.plateau is None else read_plateau(each.plateau, index),
+                lookahead=each.parts.lookahead,
             )
-            towers.append(Tower(group, each, members))
+            towers.append(Tower(group, each, members, index))
     trained_names = {place.name for tower in towers for _, place in tower.members if place}
     if frozen := [escape(name) for name in all_names if name not in trained_names]:
         towers.append(Tower(Group("frozen", None, params=frozen)))
@@ -85,11 +105,14 @@ def _labels(groups: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _claim(
-    param: torch.Tensor, label: str, unclaimed: dict[int, Place], weights: Sequence[Weight]
-) -> Place | None:
+    param: torch.Tensor,
+    label: str,
+    unclaimed: dict[int, Sequence[Place]],
+    weights: Sequence[Weight],
+) -> Sequence[Place | None]:
     if id(param) in unclaimed:
-        place = unclaimed.pop(id(param))
-        return place if param.requires_grad else None
+        places = unclaimed.pop(id(param))
+        return [place for place in places if param.requires_grad and not place.is_buffer] or [None]
     if name := next((w.name for w in weights if w.tensor is param and not w.is_buffer), None):
         raise MigrationError(f"{name!r} is stepped twice an update. List it in one group, once.")
     raise MigrationError(
@@ -99,44 +122,23 @@ def _claim(
 
 
 def _layout(places: Sequence[Place]) -> Any:
-    moved = {escape(p.name): p.axes for p in places if p.axes != tuple(sorted(p.axes))}
+    moved = {escape(p.name): p.axes for p in places if p.axes != tuple(range(len(p.axes)))}
     return moved or "torch"
 
 
 def _as_torch_reads_them(
-    optimizer: torch.optim.Optimizer, arguments: Mapping[str, Any], first: torch.Tensor
+    optimizer: torch.optim.Optimizer, arguments: Mapping[str, Any], index: int
 ) -> dict[str, Any]:
     """The arguments that torch takes from somewhere else than the group."""
+    entry, group = entry_of(optimizer), optimizer.param_groups[index]
+    if entry.source == "apex":
+        return {"eps_inside_sqrt": getattr(optimizer, "eps_mode", 1) == 0}
+    if (entry.source, entry.name) == ("cerebras", "ASGD"):
+        states = (optimizer.state.get(param, {}) for param in group["params"])
+        waiting = [state for state in states if count_of(group, state) == 0]
+        return {"initial_lr": plain(waiting[0]["eta"])} if waiting else {}
     if isinstance(optimizer, torch.optim.Adagrad):
         return {"initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}
     if isinstance(optimizer, torch.optim.Adafactor) and arguments["eps"][0] is None:
-        return {"eps": (torch.finfo(first.dtype).eps, arguments["eps"][1])}
+        return {"eps": (torch.finfo(group["params"][0].dtype).eps, arguments["eps"][1])}
     return {}
-
-
-def fill_state(state: Any, towers: Sequence[Tower], step: int, notes: list[str]) -> Any:
-    """The fresh state of the recipe's transformation, with torch's slots and counts in it."""
-
-    def fill(partition: Any) -> Any:
-        states = partition.inner_states
-        filled = {t.group.name: _fill_tower(states[t.group.name], t, step, notes) for t in towers}
-        return partition._replace(inner_states=filled)
-
-    return map_states(fill, state, optax.MultiTransformState)
-
-
-def _fill_tower(state: Any, tower: Tower, step: int, notes: list[str]) -> Any:
-    if tower.driven is None:
-        return state
-    optimizer, _, plateau = tower.driven
-
-    def fill(node: RuleState) -> RuleState:
-        node = node._replace(count=jnp.asarray(step, jnp.int32))
-        # `optimizer.state` is a defaultdict, which a lookup by [] would add to.
-        if isinstance(optimizer, torch.optim.LBFGS):
-            return fill_lbfgs(node, optimizer.state.get(tower.members[0][0], {}), tower.members)
-        states = {place.name: optimizer.state.get(p, {}) for p, place in tower.members if place}
-        return fill_slots(node, states, {p.name: p for _, p in tower.members if p}, notes)
-
-    state = map_states(fill, state, RuleState)
-    return state if plateau is None else with_patience(state, plateau)

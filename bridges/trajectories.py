@@ -13,8 +13,10 @@ import numpy as np
 import optax
 import torch
 
+from bridges.classes import entry_of
+from bridges.source_state import renamed
 from bridges.tensors import to_numpy
-from jaxoptim.core.errors import ConfigError
+from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.state import slots_by_name
 from jaxoptim.core.stock import step
@@ -102,6 +104,7 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
     with _default_dtype(dtype):
         params, optimizer, scheduler = build_torch(make, problem.start, dtype)
         evaluates = isinstance(optimizer, torch.optim.LBFGS)
+        read = _slot_reader(optimizer)
 
         def closure() -> Any:
             optimizer.zero_grad()
@@ -117,12 +120,21 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
             if scheduler is not None:
                 scheduler.step()
             for name, param in params.items():
-                slots = {} if evaluates else optimizer.state.get(param, {})
+                slots = {} if evaluates else read(optimizer.state.get(param, {}))
                 for slot, value in [*slots.items(), (None, param.data)]:
                     if isinstance(value, torch.Tensor | int | float):
                         history[name, slot].append(torch.as_tensor(value).clone())
     # A slot that torch made late has a shorter history, which ends where the others do.
     return {key: in_precision(to_numpy(torch.stack(history[key])), np.float64) for key in history}
+
+
+def _slot_reader(optimizer: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Gives a known optimizer's slots jaxoptim's names. Any other's are compared as they are."""
+    try:
+        entry = entry_of(optimizer)
+    except MigrationError:
+        return dict
+    return lambda state: renamed(entry, state)
 
 
 def run_jax(

@@ -63,9 +63,8 @@ class Muon(Rule):
             x = _round(a * x + _matmul(polynomial, x))
         return x
 
-    def check_param(self, name: str, param: jax.Array) -> None:
-        super().check_param(name, param)
-        if jnp.ndim(param) != 2:
+    def check_axes(self, name: str, param: jax.Array, axes: Axes) -> None:
+        if len(axes) != 2:
             raise TreeError(
                 f"Muon trains only 2-D parameters, but {name!r} has shape {jnp.shape(param)}. "
                 "Give it another optimizer with jaxoptim.towers."

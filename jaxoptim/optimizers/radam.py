@@ -42,13 +42,14 @@ class RAdam(Moments):
         # ρ is a small difference of two large numbers, which float32 gets wrong by 0.4 at
         # β₂ = 0.9999. With a = −log β₂ it equals t·h(ta) + 1 − h(a), where nothing cancels.
         a, steps = -as_float(log(self.b2)), as_float(t)
-        return self.rectify(steps * _h(steps * a) + (1 - _h(a)), t)
+        rho = steps * _h(steps * a) + (1 - _h(a))
+        return self.rectify(rho, bias_correction(self.b2, t), t)
 
-    def rectify(self, rho: jax.Array, t: jax.Array) -> Coefficients:
+    def rectify(self, rho: jax.Array, c2: jax.Array, t: jax.Array) -> Coefficients:
         rectified = rho > 5
         limit = 2 / (1 - self.b2) - 1
         r_squared = _variance_term(rho) / _variance_term(as_float(limit))
-        scale = jnp.sqrt(jnp.where(rectified, r_squared * bias_correction(self.b2, t), 1))
+        scale = jnp.sqrt(jnp.where(rectified, r_squared * c2, 1))
         return {
             "rectified": rectified,
             "step_size": self.learning_rate * scale / bias_correction(self.b1, t),
@@ -74,7 +75,7 @@ class RoundedRAdam(RAdam):
         limit = jnp.float32(2 / (1 - (b2 if self.rounds_limit else self.b2)) - 1)
         # By way of c₂, β₂ᵗ is correctly rounded whatever the device's `pow` does.
         power = once({"power": jnp.float32(1 - bias_correction(b2, t))})["power"]
-        rounded = self.rectify(limit - 2 * jnp.float32(t) * power / (1 - power), t)
+        rounded = self.rectify(limit - 2 * jnp.float32(t) * power / (1 - power), 1 - power, t)
         return {**super().coefficients(t, scalars), **{f"{k}32": rounded[k] for k in rounded}}
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
