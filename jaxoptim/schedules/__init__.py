@@ -4,6 +4,7 @@ Each is a `Schedule`: an `optax.Schedule` that traces, serves as any hyper-param
 data. `lr` is what torch reads from the optimizer.
 """
 
+from jaxoptim.schedules import cerebras, frames, pieces, warmups  # noqa: F401  They register.
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.compose import chained, per_epoch, product, scaled, sequential
 from jaxoptim.schedules.cosine import CosineAnnealing as cosine_annealing

@@ -10,9 +10,11 @@ def schedule(name: str, /, source: str = "torch", **arguments: Any) -> Any:
     """A schedule by its source's name, with its source's arguments and defaults.
 
         jaxoptim.schedule("CosineAnnealingLR", lr=0.1, T_max=100)
+        jaxoptim.schedule("StepLR", "cerebras", initial_learning_rate=0.1, step_size=9, gamma=0.5)
 
     `lr` is the rate that torch reads from the optimizer. Where torch ignores that rate (OneCycle,
     Cyclic) or leaves it to the parts (Sequential, Chained), it may be given and is not used.
+    `jaxoptim list` shows every source's schedules.
 
     Returns:
         A `jaxoptim.schedules.Schedule`.

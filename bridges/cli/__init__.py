@@ -1,0 +1,63 @@
+"""The `jaxoptim` command. Only the commands that need torch import it."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import typer
+
+from bridges.cli.explain_command import explain
+from bridges.cli.list_command import list_all
+from bridges.cli.output import complain
+from bridges.cli.parity_command import parity
+from jaxoptim.core.errors import JaxoptimError
+
+__all__ = ["app", "main"]
+
+_EXTRAS = {"torch": "torch", "safetensors": "torch", "matplotlib": "plot"}
+
+app = typer.Typer(
+    name="jaxoptim",
+    help="PyTorch's optimizers, schedules and configs as optax transformations.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`command`, with bad input reported in one message rather than a traceback."""
+
+    @functools.wraps(command)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return command(*args, **kwargs)
+        except JaxoptimError as error:
+            message = str(error)
+        except BrokenPipeError:  # typer ends quietly, as `| head` expects.
+            raise
+        except OSError as error:
+            message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        except ModuleNotFoundError as error:
+            if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
+                raise
+            message = f"This needs {package}. Run: pip install 'jaxoptim[{_EXTRAS[package]}]'"
+        complain(f"Error: {message}")
+        raise typer.Exit(2)
+
+    return run
+
+
+_COMMANDS: dict[str, Callable[..., Any]] = {"list": list_all, "explain": explain, "parity": parity}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_reporting(_command))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs the command line, and exits: 0 if all is well, 1 on a miss, 2 on bad input."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A legacy code page lacks some characters.
+            stream.reconfigure(errors="backslashreplace")
+    app(arguments, prog_name="jaxoptim")

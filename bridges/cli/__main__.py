@@ -1,0 +1,5 @@
+"""`python -m bridges.cli` is the `jaxoptim` command."""
+
+from bridges.cli import main
+
+main()

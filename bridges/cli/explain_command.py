@@ -1,0 +1,168 @@
+"""`jaxoptim explain`."""
+
+import dataclasses
+import json
+import math
+import pathlib
+import warnings
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from bridges.cli.output import complain, print_json, print_table, say
+from bridges.cli.rates import plot, rates_of, telling_steps
+from jaxoptim import Group, Recipe
+from jaxoptim.core.data import Data, encode
+from jaxoptim.core.errors import ConfigError
+from jaxoptim.dialects.reading import read_config
+from jaxoptim.dialects.schema import parse, unquoted, whole
+from jaxoptim.schedules.base import LAST_STEP, Schedule
+
+_Step = Annotated[int, whole(ge=0, le=LAST_STEP)]
+_MOST_GLOBS = 4
+_MOST_COLUMNS = 5
+_SHOWN_APART = ("groups", "source", "quirks", "unclaimed")
+_IDENTITY = ("name", "optimizer", "arguments", "params", "source", "within", "optional")
+
+
+def explain(
+    config: Annotated[pathlib.Path, typer.Argument(help="A YAML or JSON config.")],
+    source: Annotated[str | None, typer.Option(help="Its stack, if not detected.")] = None,
+    steps_per_epoch: Annotated[
+        str | None, typer.Option(metavar="N", help="Batches in an epoch.")
+    ] = None,
+    total_steps: Annotated[
+        str | None, typer.Option(metavar="N", help="Batches in the run.")
+    ] = None,
+    fact: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other fact. Repeatable.")
+    ] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="STEPS", help="Show the rates at these, as 0,100,2e4.")
+    ] = None,
+    param: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Show its group. Repeatable.")
+    ] = None,
+    plot_file: Annotated[
+        pathlib.Path | None, typer.Option("--plot", metavar="FILE", help="Draw the rates there.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a config's groups, their optimizers, their rates over time and the quirks met."""
+    lengths = {"steps_per_epoch": steps_per_epoch, "total_steps": total_steps}
+    facts = dict(map(_fact, fact or ())) | {k: v for k, v in lengths.items() if v is not None}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        recipe = read_config(config, source, **facts)
+    notes = list(dict.fromkeys(str(warning.message) for warning in caught))
+    if at is None:
+        steps = telling_steps(recipe, parse(_Step | None, total_steps, ("--total-steps",)))
+    else:
+        steps = [parse(_Step, step, ("--at",)) for step in at.split(",")]
+    rates = {group.name: rates_of(recipe, group, steps) for group in recipe.groups}
+    owners = {name: recipe.group_of(name).name for name in param or ()}
+    if plot_file is not None:
+        plot(recipe, steps, config.name, plot_file)
+    for note in notes:
+        complain(f"Warning: {note}")
+    if as_json:
+        print_json(_document(recipe, steps, rates) | {"parameters": owners, "warnings": notes})
+        return
+    say(f"{config}: {'a stored recipe' if recipe.source is None else f'a {recipe.source} config'}")
+    _print_groups(recipe, owners)
+    _print_rates(steps, rates)
+    _print_list("Around the optimizers", _settings(recipe, _SHOWN_APART))
+    _print_list("Quirks", [f"- {quirk}" for quirk in recipe.quirks])
+
+
+def _fact(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals or (name := name.strip().replace("-", "_")) in ("config", "source"):
+        raise ConfigError(f"--fact takes a fact as NAME=VALUE, such as phase=0, not {text!r}.")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        return name, unquoted(value)
+
+
+def _document(recipe: Recipe, steps: list[int], rates: Mapping[str, list[float]]) -> dict[str, Any]:
+    groups = [
+        {field.name: encode(getattr(group, field.name)) for field in dataclasses.fields(group)}
+        | {"rates": [rate if math.isfinite(rate) else None for rate in rates[group.name]]}
+        for group in recipe.groups
+    ]
+    fields = (field.name for field in dataclasses.fields(recipe) if field.name != "groups")
+    settings = {name: encode(getattr(recipe, name)) for name in fields}
+    return {"source": recipe.source, "steps": steps, "groups": groups, **settings}
+
+
+def _print_groups(recipe: Recipe, owners: Mapping[str, str]) -> None:
+    say()
+    rows = [(g.name, _optimizer(g), _members(g, len(recipe.groups))) for g in recipe.groups]
+    print_table(["Group", "Optimizer", "Parameters"], rows)
+    if owners:
+        say()
+        print_table(["Parameter", "Group"], owners.items())
+
+
+def _optimizer(group: Group) -> str:
+    if group.optimizer is None:
+        return "frozen"
+    arguments = ", ".join(f"{name}={_brief(value)}" for name, value in group.arguments.items())
+    call = f"{group.source} {group.optimizer}({arguments})"
+    return "; ".join([call, *_settings(group, _IDENTITY)])
+
+
+def _members(group: Group, groups: int) -> str:
+    if group.params is None:
+        return "all" if groups == 1 else "all others"
+    clauses = []
+    for globs in (group.params, *group.within):
+        excluded = [glob[1:] for glob in globs if glob.startswith("!")]
+        included = [glob for glob in globs if not glob.startswith("!")]
+        clauses += [_some(included)] if included else []
+        clauses += [f"not {_some(excluded)}"] if excluded else []
+    return "; ".join(clauses) or "none"
+
+
+def _some(globs: list[str]) -> str:
+    more = f" or {len(globs) - _MOST_GLOBS} more" if len(globs) > _MOST_GLOBS else ""
+    return ", ".join(globs[:_MOST_GLOBS]) + more
+
+
+def _settings(data: Data, but: tuple[str, ...]) -> list[str]:
+    """The fields that differ from their defaults."""
+    fields = [field for field in dataclasses.fields(data) if field.name not in but]
+    values = {f.name: value for f in fields if (value := getattr(data, f.name)) != f.default}
+    return [f"{name}={_brief(value)}" for name, value in values.items()]
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Schedule):
+        return "schedule"
+    if isinstance(value, Data):
+        return f"({', '.join(_settings(value, ())) or 'defaults'})"
+    return f"{value:.10g}" if isinstance(value, float) else repr(value)
+
+
+def _print_rates(steps: list[int], rates: Mapping[str, list[float]]) -> None:
+    sharing: dict[tuple[float, ...], list[str]] = {}
+    for name, curve in rates.items():
+        sharing.setdefault(tuple(curve), []).append(name)
+    curves = list(sharing)
+    say()
+    say("Learning rates, by calls of update", "bold")
+    for first in range(0, len(curves), _MOST_COLUMNS):
+        shown = curves[first : first + _MOST_COLUMNS]
+        rows = [(step, *(f"{curve[i]:.6g}" for curve in shown)) for i, step in enumerate(steps)]
+        if first:
+            say()
+        print_table(["Step", *(", ".join(sharing[curve]) for curve in shown)], rows)
+
+
+def _print_list(title: str, lines: list[str]) -> None:
+    say()
+    say(title, "bold")
+    for line in lines or ["none"]:
+        say(line)

@@ -1,0 +1,156 @@
+"""Cerebras' configs: the flat `optimizer` section of release 2.0, and the trainer's of 2.10."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import optax
+from pydantic import Field
+
+from jaxoptim.core.errors import ConfigError, TreeError, listing
+from jaxoptim.core.globs import escape, matching
+from jaxoptim.core.names import Tree
+from jaxoptim.dialects.cerebras import forms, groups, names, quirks, schedulers
+from jaxoptim.dialects.cerebras.arguments import Keys
+from jaxoptim.dialects.files import load_config
+from jaxoptim.dialects.schema import Count, NonNegative, parse, unquoted, warn_unused
+from jaxoptim.recipe.group import Group
+from jaxoptim.recipe.recipe import Recipe
+from jaxoptim.schedules import Schedule
+from jaxoptim.schedules.functions import as_schedule
+from jaxoptim.transforms.towers import Claim
+
+__all__ = [
+    "configure_lr_scheduler",
+    "configure_optimizer",
+    "configure_param_groups",
+    "detect",
+    "translate",
+]
+
+_LayerTypes = dict[str, str | Annotated[list[str], Field(min_length=1)]]
+
+
+def detect(config: Mapping[str, Any]) -> bool:
+    """Whether `config` is a Cerebras config or its optimizer section, in either form."""
+    return forms.is_flat(config) or forms.is_trainer(config)
+
+
+def translate(
+    config: Mapping[str, Any],
+    *,
+    params: Tree = None,
+    norms: Sequence[str] | None = None,
+    layer_types: Mapping[str, str | Sequence[str]] | None = None,
+    phase: int | None = None,
+) -> Recipe:
+    """The recipe of a config in either form. An unused key gets an `UnusedKeyWarning`.
+
+    Args:
+        config: The whole config, or its optimizer section.
+        params: The parameters, as a tree or an nnx model. Norms are then found by their shapes
+            rather than by their names, and a tag that matches nothing is an error.
+        norms: The names of the norm modules. A parameter whose name holds one does not decay.
+        layer_types: The globs of the model's own layer types, for `adjust_learning_rate`.
+        phase: Which trainer to read, from 0, where the config lists several.
+    """
+    types = parse(_LayerTypes, layer_types or {}, ("layer_types",))
+    types = {name: [globs] if isinstance(globs, str) else globs for name, globs in types.items()}
+    if forms.is_flat(config) or not (forms.is_trainer(config) or "trainer" in config):
+        setup = forms.read_flat(config, types)
+    else:
+        setup = forms.read_trainer(config, types, parse(Count | None, phase, ("phase",)))
+    shapes = None if params is None else names.shapes_of(params)
+    if norms is not None:
+        norms = parse(list[str], [norms] if isinstance(norms, str) else norms, ("norms",))
+    elif setup.norms is not None:
+        norms = setup.norms
+        setup.quirks += [quirks.RMS_NORM] if setup.optimizer.values.get("weight_decay") else []
+    elif shapes is not None:
+        norms = names.norms_among(shapes)
+    for tag, globs in setup.tags.items():
+        if shapes is not None and not matching(globs, shapes):
+            raise TreeError(f"The tag {tag!r} matches no parameter. Mend {listing(globs)}.")
+    return _recipe(setup, groups.make_groups(setup, names.exempt_globs(norms)))
+
+
+def _recipe(setup: forms.Setup, made: Sequence[Group]) -> Recipe:
+    scheduled = any(not scheduler.of_decay for scheduler in setup.schedulers)
+    met = quirks.of_optimizer(setup.optimizer.entry.name, setup.optimizer.values, scheduled)
+    unique = list(dict.fromkeys(met + setup.quirks))
+    return Recipe(made, source="cerebras", quirks=unique, **setup.settings)
+
+
+def configure_param_groups(
+    model: Tree, optimizer_params: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """Splits parameters by decay exemption and `adjust_learning_rate`, in Cerebras' order.
+
+    Args:
+        model: The parameters, as a tree or an nnx model.
+        optimizer_params: The flat optimizer section.
+
+    Returns:
+        The groups, for `configure_optimizer`. Each has the parameters' names under "params", its
+        "weight_decay" and, if any rate is adjusted, its "adjust_learning_rate".
+    """
+    keys, shapes = Keys(load_config(optimizer_params), ()), names.shapes_of(model)
+    decay = keys.take(
+        "weight_decay" if "weight_decay" in keys else "weight_decay_rate", NonNegative
+    )
+    decays = groups.by_exemption(decay or 0.0, names.exempt_globs(names.norms_among(shapes)))
+    scales = forms.read_scales(keys, {}, flat=True)
+    made = []
+    for part, scale in itertools.product(decays, groups.by_scale(scales)):
+        chosen = Claim(["*"], part.clauses + scale.clauses).among(shapes)
+        group = {"params": [name for name in shapes if name in chosen], "weight_decay": part.value}
+        if chosen or not scales:
+            made.append(group | ({"adjust_learning_rate": scale.value} if scales else {}))
+    return made
+
+
+def configure_optimizer(
+    optimizer_type: str, params: Any = None, **kwargs: Any
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation for a flat optimizer section, with its schedule, clipping and scaling.
+
+        configure_optimizer(params=configure_param_groups(model, section), **section)
+
+    Args:
+        optimizer_type: The optimizer's name, in any letter case.
+        params: Groups such as `configure_param_groups` returns. With anything else, all
+            parameters are treated alike, so biases and norms decay too.
+        **kwargs: The section's other keys.
+    """
+    setup = forms.read_flat(load_config({"optimizer_type": optimizer_type, **kwargs}), {})
+    grouped = isinstance(params, list) and all(
+        isinstance(g, Mapping) and "params" in g for g in params
+    )
+    if not (grouped and params):
+        params = [{"params": None}]
+        if setup.scales:
+            warn_unused(("adjust_learning_rate",))
+    made = []
+    for index, group in enumerate(params):
+        values = {"lr": setup.schedulers[0]} if setup.schedulers else {}
+        values = unquoted({k: v for k, v in group.items() if k != "params"}) | values
+        if "weight_decay" not in setup.optimizer.entry.spelling:
+            values.pop("weight_decay", None)
+        listed = parse(list[str] | None, group["params"], ("params", index, "params"))
+        clauses = [] if listed is None else [[escape(name) for name in listed]]
+        factor = values.pop("adjust_learning_rate", 1.0)
+        made.append(groups.make_group(setup, f"group_{index}", clauses, values, factor))
+    return _recipe(setup, made).build()
+
+
+def configure_lr_scheduler(learning_rate: Any) -> Schedule:
+    """The schedule for a flat section's `learning_rate`: a number, a scheduler or a list of them.
+
+    A schedule is an argument of its optimizer, so `configure_optimizer` makes this call itself.
+    """
+    if learning_rate is None:
+        raise ConfigError("learning_rate is missing. Give a number, a scheduler or a list of them.")
+    [rate], at = load_config({"learning_rate": learning_rate}).values(), ("learning_rate",)
+    if isinstance(rate, Mapping | list):
+        return schedulers.read_flat(rate, at, []).schedule
+    return as_schedule(parse(NonNegative, rate, at))

@@ -1,0 +1,174 @@
+import argparse
+import json
+import random
+
+import optax
+import pytest
+
+import jaxoptim
+from jaxoptim import ConfigError
+from jaxoptim.dialects.files import MAX_BYTES, MAX_DEPTH, load_config
+
+CLEAN = """\
+optimizer:
+  optimizer_type: AdamW
+  betas: [0.9, 0.95]
+  learning_rate:
+    - {scheduler: Linear, initial_learning_rate: 0.0, end_learning_rate: 0.0003, total_iters: 20000}
+    - {scheduler: Linear, initial_learning_rate: 0.0003, end_learning_rate: 0.0, total_iters: 20000}
+"""
+MERGED = """\
+# Größe
+_ramp: &ramp
+  {scheduler: Linear, initial_learning_rate: 0.0, end_learning_rate: &peak 3e-4, total_iters: 2e4}
+started: 2024-01-02
+optimizer:
+  optimizer_type: AdamW
+  betas: !!python/tuple [0.9, 0.95]
+  learning_rate:
+    - *ramp
+    - {<<: *ramp, initial_learning_rate: *peak, end_learning_rate: 0}
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="config.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+def as_json(write):
+    return json.dumps(load_config(write(CLEAN)), indent="\t")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MERGED,
+        MERGED.encode("cp1252"),
+        CLEAN.replace("0.0003", "3e-4").replace("20000", "2e4"),
+        CLEAN.replace("0.0003", '"3E-4"').replace("20000", "'20_000'"),
+        CLEAN.replace("AdamW", "ADAMW").replace("Linear", "linearLR"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        *(CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-16-le", "utf-32")),
+        f"---\n{CLEAN}---\n",
+        CLEAN.removeprefix("optimizer:\n"),
+    ],
+    ids=lambda _: "",
+)
+def test_yaml_as_people_write_it(write, content):
+    assert jaxoptim.read_config(write(content, "other")) == jaxoptim.read_config(write(CLEAN))
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.yaml"])
+def test_json_as_people_write_it(write, name):
+    text, clean = as_json(write), jaxoptim.read_config(write(CLEAN))
+    loose = "// Tuned.\n" + text.replace("20000", "2e4,").replace("0.95", "0.95, /* was .99 */")
+    for content in text, loose, loose.replace("\n", "\r\n").encode("utf-16"):
+        assert jaxoptim.read_config(str(write(content, name))) == clean
+
+
+def test_a_stored_recipe_is_a_config(write):
+    recipe = jaxoptim.read_config(write(CLEAN))
+    assert jaxoptim.read_config(write(recipe.to_json(), "recipe.json")) == recipe
+
+
+def test_mappings_are_copied_and_their_objects_kept():
+    tx = optax.sgd(0.1)
+    config = argparse.Namespace(betas=(0.9, 0.99), inner=argparse.Namespace(optimizer=tx))
+    assert load_config(config) == {"betas": [0.9, 0.99], "inner": {"optimizer": tx}}
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(24)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.yaml", CLEAN + "  betas: [0, 0]", "optimizer.betas is given twice, on lines 3 and 7"),
+        ("a.json", '{"a": [{"b": 1, "b": 2}]}', "a[0].b is given twice"),
+        ("a.json", '{"a": [{"b": 1, "b": 2,},],}', "a[0].b is given twice"),
+        ("a.yaml", CLEAN.replace("0.95", ".nan"), "optimizer.betas[1] should be a number"),
+        ("a.json", '{"optimizer_type": "SGD", "lr": NaN}', "lr should be a number"),
+        ("a.yaml", "a: [1\nb: 2", "not valid YAML: line 2"),
+        ("a.yaml", "a:\n\tb: 2", "Indent with spaces"),
+        ("a.yaml", "a: *nowhere", "undefined alias"),
+        ("a.yaml", "a: 2024-13-45", "not valid YAML"),
+        ("a.yaml", "a: !!python/object/apply:os.getcwd []", "Tags could run code"),
+        ("a.yaml", "a: 1\n---\na: 2", "second YAML document starts at line 3"),
+        ("a.yaml", "a: Größe".encode("cp1252"), "Save the file as UTF-8"),
+        ("a.json", '{"a": 1\n"b": 2}', "not valid JSON: line 2"),
+        ("a.yaml", "", "holds nothing"),
+        ("a.yaml", "- 1", "holds [1]"),
+        ("a.pt", b"PK\x03\x04\x00\x00\x08", "binary file"),
+        ("a.yaml", "a: 1", "No stack's optimizer section is among the keys ('a')"),
+        ("a.yaml", "#" * (MAX_BYTES + 1), "larger than 1,048,576 bytes"),
+        ("a.yaml", "a: " + "[" * 100_000, f"more than {MAX_DEPTH} levels"),
+        ("a.json", "[" * 100_000, f"more than {MAX_DEPTH} levels"),
+        ("a.json", "{a:" * 10_000, f"more than {MAX_DEPTH} levels"),
+        ("a.yaml", "a: &a [*a]", "contains itself"),
+        ("a.yaml", LAUGHS, "more than 200,000 values"),
+        ("a.yaml", MERGES, "more than 200,000 values"),
+    ],
+    ids=lambda value: value if len(value) < 50 and isinstance(value, str) else "",
+)
+def test_errors_name_the_file_and_the_cause(write, name, content, message):
+    path = write(content, name)
+    with pytest.raises(ConfigError) as caught:
+        jaxoptim.read_config(path)
+    assert str(caught.value).startswith(f"{path}: ")
+    assert message in str(caught.value)
+
+
+def test_mappings_have_the_same_limits():
+    cycle, doubling = {}, []
+    cycle["self"] = cycle
+    for _ in range(40):
+        doubling = [doubling, doubling]
+    for config, message in (cycle, "contains itself"), ({"a": doubling}, "200,000 values"):
+        with pytest.raises(ConfigError, match=message):
+            jaxoptim.read_config(config)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(config="no-such-file.yaml"), "no-such-file.yaml: No such file"),
+        (dict(config=3), "a path, a mapping or a Namespace"),
+        (dict(source="cerebra"), "Did you mean 'cerebras'"),
+        (dict(steps_per_epock=3), "no fact 'steps_per_epock'. Did you mean 'steps_per_epoch'"),
+        (dict(total_steps=0), "total_steps should be greater"),
+    ],
+)
+def test_bad_calls(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        jaxoptim.read_config(**{"config": {"optimizer_type": "SGD"}} | arguments)
+
+
+def test_common_facts_may_be_given_to_any_stack():
+    config = {"optimizer_type": "SGD"}
+    assert jaxoptim.read_config(config, "Cerebras", steps_per_epoch=3) == jaxoptim.read_config(
+        config
+    )
+
+
+@pytest.mark.filterwarnings("ignore::jaxoptim.dialects.schema.UnusedKeyWarning")
+def test_a_damaged_file_is_read_or_refused_by_name(write):
+    rng, refusals = random.Random(0), []
+    for text in [MERGED] * 150 + [as_json(write)] * 50:
+        at = rng.randrange(len(text))
+        path = write(text[:at] + rng.choice("[]{}:,-&*!?'\"\n0e") + text[at + rng.randrange(9) :])
+        try:
+            jaxoptim.read_config(path)
+        except ConfigError as error:
+            refusals.append(str(error).startswith(str(path)))
+    assert len(refusals) > 100
+    assert all(refusals)
