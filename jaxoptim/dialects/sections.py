@@ -8,9 +8,6 @@ import pydantic
 
 from jaxoptim.dialects.schema import KeyPath, PositiveCount, Section, error_at, parse
 
-_NEAR = 0.86
-"""One slip in a short key is nearer than this, and `max_batch_size` to `acc_batch_size` is not."""
-
 
 class NullableSection(Section):
     """A section whose keys may have any letter case, and count as absent when they are null."""
@@ -36,11 +33,11 @@ class SharedSection(NullableSection):
 
     model_config = pydantic.ConfigDict(extra="allow")
 
-    def refuse_misspellings(self, at: KeyPath) -> None:
+    def refuse_misspellings(self, at: KeyPath, likeness: float = 0.8) -> None:
         """Raises for another key that is nearly one of ours, unless ours is there too."""
         absent = [name for name in type(self).model_fields if name not in self.model_fields_set]
         for key, value in (self.model_extra or {}).items():
-            near = difflib.get_close_matches(str(key).lower(), absent, 1, _NEAR)
+            near = difflib.get_close_matches(str(key).lower(), absent, 1, likeness)
             if near and value is not None:
                 raise error_at((*at, key), f"is an unknown key. Did you mean {near[0]!r}?")
 

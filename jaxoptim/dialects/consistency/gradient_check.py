@@ -11,7 +11,8 @@ from jaxoptim.core.errors import listing
 from jaxoptim.core.fields import PositiveNumber, checked
 from jaxoptim.core.gradients import has_gradient
 from jaxoptim.core.names import Tree, map_named, named_leaves, names_where
-from jaxoptim.transforms.clipping import map_values
+from jaxoptim.core.numerics import widened
+from jaxoptim.core.rows import Rows
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +59,7 @@ def grad_sanity_check(grads: Tree, batch_size: Any = None) -> GradientCheck:
     if batch_size is not None:
         if not isinstance(batch_size, jax.core.Tracer):
             batch_size = checked("grad_sanity_check", "batch_size", batch_size, PositiveNumber)
-        grads = map_named(lambda _, grad: map_values(lambda x: x / batch_size, grad), grads)
+        grads = map_named(lambda _, grad: _divided(grad, batch_size), grads)
     check = GradientCheck(grads, present, finite)
     if not any(isinstance(flag, jax.core.Tracer) for flag in finite.values()):
         if names := check.missing:
@@ -66,6 +67,13 @@ def grad_sanity_check(grads: Tree, batch_size: Any = None) -> GradientCheck:
         if names := check.nonfinite:
             warnings.warn(f"The gradient of {listing(names)} is not finite.", stacklevel=2)
     return check
+
+
+def _divided(grad: Any, batch_size: Any) -> Any:
+    if isinstance(grad, Rows):
+        return Rows(grad.indices, _divided(grad.values, batch_size))
+    dtype = jnp.result_type(grad)
+    return (jnp.asarray(grad, widened(dtype)) / batch_size).astype(dtype)
 
 
 def _failing(flags: dict[str, jax.Array]) -> list[str]:

@@ -106,6 +106,7 @@ class _Learner(SharedSection):
     steps_learned: Count = 0
     optimizer_path: Any = None
     scheduler_path: Any = None
+    task_scheduler_config: Any = None
     fp16: Flag = False
     fp16_opt_level: Annotated[str, one_of("O0", "O1", "O2", "O3")] = "O1"
     optimizer_config: OptimizerConfig = OptimizerConfig()

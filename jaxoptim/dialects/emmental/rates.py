@@ -78,9 +78,9 @@ def plateau(settings: Settings) -> Plateau | None:
     options.pop("metric", None)
     for key in options.keys() - _PLATEAU_KEYS:
         raise error_at((*at, key), f"is an unknown key. {suggestion(key, _PLATEAU_KEYS)}")
-    timing = {"start": settings.warmup_steps, "every": settings.period}
+    options |= {"start": settings.warmup_steps, "every": settings.period}
     with located(*at):
-        return Plateau(**options | timing, min_lr=config.min_lr)
+        return Plateau(**options, min_lr=config.min_lr)
 
 
 def rate_quirks(settings: Settings, n_groups: int) -> Iterator[str]:

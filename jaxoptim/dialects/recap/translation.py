@@ -22,6 +22,12 @@ from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.transforms.accumulation import Accumulation
 
 _BACKBONE, _EMBEDDINGS = "backbone", "dense_ebc"
+_GENERIC_KEYS = {
+    "adam": {"lr", "betas", "eps"},
+    "sgd": {"lr", "momentum"},
+    "adagrad": {"lr", "eps"},
+}
+_ADAM_KEYS = {"beta_1", "beta_2", "epsilon"}
 _TABLES_AT = ("model", "large_embeddings", "optimizer")
 # Its square is the least that float32 holds, so it is lost beside any gradient that can be squared.
 _NEGLIGIBLE_EPS = 1e-19
@@ -50,16 +56,16 @@ def detect(config: Mapping[str, Any]) -> bool:
         return False
     if _is_recap(section):
         return True
-    rate = section.get("learning_rate")
-    if isinstance(rate, Mapping) and _keys(rate) & set(LearningRate.choices):
-        return bool(_keys(section) & set(GenericOptimizer.choices))
-    # Cerebras has `{adam: {...}}` too, with more keys.
-    chosen = [(key, value) for key, value in section.items() if value is not None]
-    keys = {"adam": {"betas", "eps"}, "sgd": {"momentum"}, "adagrad": {"eps"}}
-    return len(chosen) == 1 and all(
-        name in keys and isinstance(value, Mapping) and {"lr"} <= set(value) <= {"lr", *keys[name]}
-        for name, value in chosen
-    )
+    chosen = {key: value for key, value in section.items() if value is not None}
+    if isinstance(rate := chosen.get("learning_rate"), Mapping):
+        algorithms = _keys(chosen) & set(GenericOptimizer.choices)
+        return bool(algorithms and _keys(rate) & set(LearningRate.choices))
+    if len(chosen) != 1 or {"schedulers", "precision"} & config.keys():
+        return False
+    # Cerebras has `{adam: {lr: ...}}` too, mostly with more keys or beside those above.
+    [(name, arguments)] = chosen.items()
+    known = _GENERIC_KEYS.get(name, set())
+    return isinstance(arguments, Mapping) and {"lr"} <= arguments.keys() <= known
 
 
 def translate(
@@ -87,7 +93,7 @@ def translate(
     file = config if whole else {}
     training = parse(Training, file.get("training") or {}, ("training",))
     training.refuse_misspellings(("training",))
-    if _is_recap(section) or not _keys(section) & {"learning_rate", "sgd", "adagrad", "adam"}:
+    if _is_recap(section) or not _is_generic(section):
         model = parse(Model, file.get("model") or {}, ("model",))
         model.refuse_misspellings(("model",))
         tables = _tables(model.large_embeddings, emb_optimizer_config, embeddings)
@@ -112,14 +118,19 @@ def translate(
     )
 
 
-def _keys(section: Mapping[Any, Any]) -> set[str]:
-    return {str(key).lower() for key in section}
+def _keys(section: Any) -> set[str]:
+    return {str(key).lower() for key in section} if isinstance(section, Mapping) else set()
 
 
 def _is_recap(section: Mapping[str, Any]) -> bool:
-    adam = section.get("adam")
-    own = _keys(adam) & {"beta_1", "beta_2", "epsilon"} if isinstance(adam, Mapping) else ()
-    return bool(own) or any("_task_" in key for key in _keys(section))
+    keys = _keys(section)
+    if keys & set(RecapOptimizer.choices) or _keys(section.get("adam")) & _ADAM_KEYS:
+        return True
+    return "adam" in keys and any("task" in key for key in keys)  # A misspelt rate.
+
+
+def _is_generic(section: Mapping[str, Any]) -> bool:
+    return bool(_keys(section) & {"learning_rate", "sgd", "adagrad"} or section.get("adam"))
 
 
 @dataclasses.dataclass(frozen=True)
