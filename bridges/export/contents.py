@@ -14,6 +14,7 @@ from jaxoptim.core.state import RuleState, find_states, served_names, slot_templ
 from jaxoptim.recipe.group import Group
 from jaxoptim.training.run import Run
 from jaxoptim.transforms.accumulation import AccumulateState
+from jaxoptim.transforms.guard import GuardState
 from jaxoptim.transforms.masters import MasterState
 from jaxoptim.transforms.plateau import PlateauState
 from jaxoptim.transforms.slow_weights import LookaheadState
@@ -28,6 +29,7 @@ class Contents:
         nodes: The state of the optimizer that trains each parameter.
         plateaus: The state of the plateau that watches over each parameter, if one does.
         slow: The slow weights of each parameter that has a lookahead.
+        scale: The loss scale and the finite steps since it changed, if the loss is scaled.
     """
 
     def __init__(self, run: Run) -> None:
@@ -54,7 +56,13 @@ class Contents:
             name: node for node in find_states(state, PlateauState) for name in served_names(node)
         }
         self._masters = _merged([node.masters for node in find_states(state, MasterState)])
-        self.slow = _merged([node.slow for node in find_states(state, LookaheadState)])
+        lookaheads = find_states(state, LookaheadState)
+        self.slow = _merged([node.slow for node in lookaheads])
+        self._counters = self.nodes | {n: node for node in lookaheads for n in served_names(node)}
+        self.scale = None
+        for guard in find_states(state, GuardState)[:1]:
+            if guard.scale != 1 or (run.recipe is not None and run.recipe.loss_scale is not None):
+                self.scale = float(guard.scale), int(guard.clean_steps)
 
     def leaf(self, place: Place, *, master: bool = False) -> Any:
         """A weight, or its float32 master if it has one and that is asked for."""
@@ -69,6 +77,10 @@ class Contents:
     def group(self, name: str) -> Group | None:
         return self._groups.get(name)
 
+    def updates(self, name: str) -> int:
+        """The updates so far, as the outermost stage round a parameter has counted them."""
+        return int(self._counters[name].count)
+
     def clock(self, name: str) -> int:
         """The step at which a parameter's schedules will next be read."""
         accumulation = self.recipe and self.recipe.accumulation
@@ -76,7 +88,7 @@ class Contents:
             return int(find_states(self._state, AccumulateState)[0].calls)
         return int(self.nodes[name].count)
 
-    def check_whole(self, notes: list[str]) -> None:
+    def check_whole(self) -> None:
         """Raises if the optimizer's state holds something that torch has no place for."""
         if foreign := sorted(set(self._trees[0]) - served_names(self._state)):
             raise MigrationError(

@@ -6,15 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from bridges.export.contents import Contents
 from bridges.export.settings import restore_settings, undone_on_error
 from bridges.export.states import optimizer_state
+from bridges.export.wrappers import check_wrapper, fill_optimizer, scaler_state
 from bridges.layouts import Convert, Place, Rename, find_places
 from bridges.layouts.place import join
 from bridges.tensors import to_tensor
 from bridges.weights import Weight, read_weights
+from bridges.wrappers import unwrap
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.training.run import Run
@@ -23,12 +24,13 @@ from jaxoptim.training.run import Run
 def to_torch(
     run: Run,
     model: torch.nn.Module,
-    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    optimizer: Any = None,
     scheduler: Any = None,
     *,
     rename: Rename | None = None,
     convert: Convert | None = None,
     steps_per_epoch: int | None = None,
+    scaler: torch.amp.GradScaler | None = None,
 ) -> dict[str, Any]:
     """Brings live torch objects to where `run` stands. After an error they are as they were.
 
@@ -45,10 +47,11 @@ def to_torch(
         convert: As in `from_torch`. A function that was passed there must be passed again.
         steps_per_epoch: The updates between calls of `scheduler.step()`, if the recipe does not
             say.
+        scaler: A `GradScaler` that takes the run's loss scale.
 
     Returns:
-        Copies of the state dicts, under "model", "optimizer" and "scheduler", with a list where a
-        list was passed. They are ready for `torch.save` and `load_state_dict`.
+        Copies of the state dicts, under "model", "optimizer", "scheduler" and "scaler", with a
+        list where a list was passed. They are ready for `torch.save` and `load_state_dict`.
 
     Raises:
         jaxoptim.MigrationError: If the objects cannot go on as the run would.
@@ -62,13 +65,17 @@ def to_torch(
     contents = Contents(run)
     values = {w: _value(w, places[w.name], contents, notes) for w in weights if places[w.name]}
     by_tensor = {id(w.tensor): places[w.name] for w in weights if not w.is_buffer}
+    parts = [unwrap(each) for each in optimizers]
     if optimizers:
-        contents.check_whole(notes)
-        _check_coverage(weights, places, contents, optimizers, notes)
-    states = [optimizer_state(each, by_tensor, contents) for each in optimizers]
+        contents.check_whole()
+        _check_coverage(weights, places, contents, [each.optimizer for each in parts], notes)
+    for each in parts:
+        check_wrapper(each, by_tensor, contents)
+    states = [optimizer_state(each, by_tensor, contents) for each in parts]
+    scale = scaler_state(scaler, parts, contents, notes)
     with undone_on_error(optimizers, schedulers):
         for each in optimizers:
-            own = [s for s in schedulers if s.optimizer is each]
+            own = [scheduler for scheduler in schedulers if _drives(scheduler, each)]
             restore_settings(each, own, by_tensor, contents, every, model, notes)
         for note in dict.fromkeys(notes):  # Before any weight changes, as a warning may raise.
             warnings.warn(note, stacklevel=2)
@@ -78,10 +85,10 @@ def to_torch(
             weight, value = values.popitem()
             weight.tensor.copy_(value)
     for each, state in zip(optimizers, states, strict=True):
-        for param, slots in state:
-            each.state.pop(param, None)
-            each.state.update({param: slots} if slots else {})
-    objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        fill_optimizer(each, state, by_tensor, contents)
+    if scaler is not None and scale is not None:
+        scaler.load_state_dict(scale)
+    objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
     return {key: _state_dict(each) for key, each in objects.items() if each is not None}
 
 
@@ -95,11 +102,16 @@ def _check_objects(run: Any, model: Any, optimizers: list[Any], schedulers: list
     if not isinstance(model, torch.nn.Module):
         raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
     for scheduler in schedulers:
-        if not any(getattr(scheduler, "optimizer", None) is each for each in optimizers):
+        if not any(_drives(scheduler, each) for each in optimizers):
             raise MigrationError(
                 f"The {type(scheduler).__name__} does not drive this optimizer. Pass the scheduler "
                 "that was built on it."
             )
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    target = getattr(scheduler, "optimizer", None)
+    return target is optimizer or target is getattr(optimizer, "optimizer", optimizer)
 
 
 def _value(

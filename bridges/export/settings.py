@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from bridges.classes import entry_of
 from bridges.clock import position_of
 from bridges.export.contents import Contents
 from bridges.export.positions import family, move_to, restore_patience
 from bridges.export.states import Places, trained_places
-from bridges.groups import entry_of, plain, read_arguments
+from bridges.groups import plain, read_arguments
 from bridges.replay import ReplayError, replay
+from bridges.wrappers import unwrap
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.globs import matching
 from jaxoptim.core.registry import Entry
@@ -24,12 +26,14 @@ from jaxoptim.schedules.table import Table
 _CHECKED_STEPS = 100
 _TOLERANCE = 1e-9  # torch's own recursion drifts from the closed form.
 _TENSOR_TOLERANCE = 1e-4
+_STORED_AS = {("cerebras", "Adam", "weight_decay"): "l2_regularization_rate"}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Wanted:
     """A torch group, the name of one of its leaves, and its arguments in the recipe."""
 
+    entry: Entry
     index: int
     group: dict[str, Any]
     name: str
@@ -50,6 +54,8 @@ def restore_settings(
     wanted = list(_wanted(optimizer, entry, places, contents))
     if not wanted:
         return
+    # The schedulers may have been built on a wrapper, or on the optimizer inside it.
+    optimizer = schedulers[0].optimizer if schedulers else optimizer
     step = contents.clock(wanted[0].name)
     parts = [part for each in wanted for part in _parts(tuple(each.arguments.values()))]
     every = every or next((p.steps_per_epoch for p in parts if isinstance(p, PerEpoch)), 1)
@@ -89,8 +95,9 @@ def restore_settings(
 
 
 def _wanted(optimizer: Any, entry: Entry, places: Places, contents: Contents) -> Iterator[_Wanted]:
-    for index, group in enumerate(optimizer.param_groups):
-        names = [p.name for t in group["params"] for p in trained_places(places[id(t)], contents)]
+    members = [group["params"] for group in unwrap(optimizer).optimizer.param_groups]
+    for index, (group, params) in enumerate(zip(optimizer.param_groups, members, strict=True)):
+        names = [p.name for t in params for p in trained_places(places[id(t)], contents)]
         if not names:
             continue
         first, *rest = (_arguments(entry, group, name, contents) for name in names)
@@ -100,7 +107,7 @@ def _wanted(optimizer: Any, entry: Entry, places: Places, contents: Contents) ->
                     f"{names[0]!r} and {name!r} share a group in torch, but differ in {odd} in the "
                     "run. Build the optimizer with the run's groups."
                 )
-        yield _Wanted(index, group, names[0], first)
+        yield _Wanted(entry, index, group, names[0], first)
 
 
 def _arguments(
@@ -111,6 +118,8 @@ def _arguments(
         return {}
     keys = [key for key in read_arguments(entry, group) if key in entry.spelling]
     arguments = {key: ours.arguments.get(key, entry.default(key)) for key in keys}
+    if ours.optimizer == "Lookahead" and "alpha" in keys:
+        arguments["alpha"] = ours.arguments.get("inner_alpha", entry.default("alpha"))
     mask = ours.arguments.get("mask")
     if isinstance(mask, str | tuple) and not matching(
         [mask] if isinstance(mask, str) else mask, [name]
@@ -144,26 +153,32 @@ def _agrees(ours: Any, theirs: Any, step: int, group: Mapping[str, Any]) -> bool
     """Whether torch's value is that of the run's argument at `step`."""
     tolerance = _TENSOR_TOLERANCE if torch.is_tensor(group["lr"]) else _TOLERANCE
     for part, value in zip(_parts(ours), _parts(theirs), strict=True):
-        expected = _at(part, step)
-        if callable(part) and not isinstance(part, Table):
-            if abs(value - expected) > tolerance * max(abs(expected), 1e-3 * abs(_at(part, 0))):
-                return False
-        elif value != expected and not (
-            isinstance(expected, float) and abs(value - expected) <= tolerance * abs(expected)
-        ):
+        if value == (expected := _at(part, step)):
+            continue
+        if not isinstance(expected, float) or not isinstance(value, int | float):
+            return False
+        # Where a schedule passes through zero, the rounding is that of its earlier values.
+        size = max(abs(expected), 1e-2 * abs(_at(part, step // 2)), 1e-2 * abs(_at(part, 0)))
+        if abs(value - expected) > tolerance * size:
             return False
     return True
 
 
 def _write(wanted: _Wanted, arguments: Mapping[str, Any], step: int) -> None:
     """Sets the values that differ, so that those which torch has worked out keep their bits."""
-    group = wanted.group
+    group, live = wanted.group, read_arguments(wanted.entry, wanted.group)
     for key, argument in arguments.items():
-        if not _agrees(argument, plain(group[key]), step, group):
-            value = _at(argument, step)
-            group[key] = (
-                torch.full_like(group[key], value) if torch.is_tensor(group[key]) else value
+        if _agrees(argument, live[key], step, group):
+            continue
+        value = _at(argument, step)
+        stored = _STORED_AS.get((wanted.entry.source, wanted.entry.name, key), key)
+        if stored not in group or plain(group[stored]) != live[key]:
+            raise MigrationError(
+                f"Group {wanted.index} has {key}={live[key]!r}, where the run has {value!r}. Build "
+                "the optimizer with the run's settings."
             )
+        is_tensor = torch.is_tensor(group[stored])
+        group[stored] = torch.full_like(group[stored], value) if is_tensor else value
 
 
 def _check_future(
@@ -200,9 +215,9 @@ def _check_future(
 def undone_on_error(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Iterator[None]:
     """Puts the groups and the schedulers' attributes back if the block raises."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    # torch writes a tensor rate in place.
-    rates = [(g["lr"], g["lr"].clone()) for g in groups if torch.is_tensor(g.get("lr"))]
     mappings = [*groups, *(vars(each) for scheduler in schedulers for each in family(scheduler))]
+    # A rate or a count that is a tensor is written in place.
+    rates = [(v, v.clone()) for each in mappings for v in each.values() if torch.is_tensor(v)]
     saved = [
         {key: list(v) if type(v) is list and key != "params" else v for key, v in each.items()}
         for each in mappings
@@ -214,5 +229,5 @@ def undone_on_error(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> Ite
             mapping.clear()
             mapping.update(old)
         for rate, value in rates:
-            rate.copy_(value)
+            rate.data.copy_(value)
         raise

@@ -7,11 +7,14 @@ import jax
 import numpy as np
 import torch
 
+from bridges.classes import entry_of
 from bridges.export.contents import Contents
-from bridges.groups import entry_of
 from bridges.layouts import Place
 from bridges.layouts.place import join, join_slots
+from bridges.references import reference
+from bridges.source_state import to_source
 from bridges.tensors import to_tensor
+from bridges.wrappers import Unwrapped
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import Entry
 from jaxoptim.core.state import RuleState, find_states
@@ -21,9 +24,10 @@ Places = Mapping[int, Sequence[Place]]
 
 
 def optimizer_state(
-    optimizer: Any, places: Places, contents: Contents
+    parts: Unwrapped, places: Places, contents: Contents
 ) -> list[tuple[torch.Tensor, dict[str, Any]]]:
     """The new entries of `optimizer.state`, for the parameters that the run trains."""
+    optimizer: Any = parts.optimizer
     entry = entry_of(optimizer)
     trained = [
         (group, param, own)
@@ -35,8 +39,12 @@ def optimizer_state(
     if isinstance(optimizer, torch.optim.LBFGS):
         params = optimizer.param_groups[0]["params"]
         return [(params[0], _lbfgs(optimizer, places, contents))] if trained else []
+    form = _torch_form if entry.source == "torch" else _source_form
     return [
-        (param, _torch_form(optimizer, group, param, _slots(param, own, contents)))
+        (
+            param,
+            form(optimizer, group, parts.masters.get(param, param), _slots(param, own, contents)),
+        )
         for group, param, own in trained
     ]
 
@@ -55,7 +63,8 @@ def trained_places(places: Sequence[Place], contents: Contents) -> Sequence[Plac
 def _check_class(entry: Entry, names: Sequence[str], contents: Contents) -> None:
     rule = None
     for name in names:
-        if (group := contents.group(name)) is not None:
+        group = contents.group(name)
+        if group is not None and group.optimizer != "Lookahead":  # That names its inner one.
             ours = f"{group.source}'s {group.optimizer}"
             fits = ours.lower() == f"{entry.source}'s {entry.name}".lower()
         else:
@@ -107,6 +116,14 @@ def _torch_form(
         for slot, value in slots.items()
         if slot not in state
     } | state
+
+
+def _source_form(
+    optimizer: Any, group: Mapping[str, Any], param: torch.Tensor, slots: dict[str, Any]
+) -> dict[str, Any]:
+    entry = entry_of(optimizer)
+    is_lazy = getattr(reference(entry.source, entry.name), "LAZY", False)
+    return {} if is_lazy and not slots["step"] else to_source(optimizer, group, param, slots)
 
 
 def _lbfgs(optimizer: Any, places: Places, contents: Contents) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | Non
     """The place that a layout gives a tensor in a leaf of this shape, if it fits."""
     arrange, axes, arranged = _recipe(layout, source, shape)
     if math.prod(source) == math.prod(shape) == 1 and arranged != shape:
-        return Place(name, layout, source, shape, arrange, None)
+        return Place(name, layout, source, shape, arrange, tuple(range(len(shape))))
     if (runs := _runs(arranged, shape)) is None:
         return None
     return Place(name, layout, source, shape, arrange, _regrouped(axes, runs))

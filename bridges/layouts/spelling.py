@@ -62,18 +62,12 @@ def options(use: Use, name: str, ndim: int) -> Iterator[Option]:
     unknown = ("kernel", "same") if ndim == 2 else ("kernel", "flipped") if ndim > 2 else _SAME
     kernel = _KERNELS.get(use.layer, unknown)
 
-    # A tensor that torch too calls "kernel" is one that the model's author laid out.
-    by_hand = use.name.rpartition(".")[2] == "kernel" and use.layer == "other"
-    yield {name: kernel if leaf == "kernel" and not by_hand else _SAME}
-    modules = [module]
-    if module.removesuffix("out_proj.") != module:
-        modules.append(module.removesuffix("out_proj.") + "out.")
-    for prefix in modules:
-        for flax_leaf in _LEAVES.get(leaf, (leaf,)):
-            if flax_leaf == "kernel" and not by_hand:
-                yield {prefix + flax_leaf: kernel}
-            else:
-                yield {prefix + flax_leaf: _SAME}
+    if use.name.rpartition(".")[2] == "kernel":  # The model's author has laid it out.
+        kernel = _SAME
+    aliases = [module.removesuffix("out_proj.") + "out."] * module.endswith("out_proj.")
+    for prefix in (module, *aliases):
+        for flax_leaf in (leaf, *_LEAVES.get(leaf, ())):
+            yield {prefix + flax_leaf: kernel if flax_leaf == "kernel" else _SAME}
     if leaf in ("in_proj_weight", "in_proj_bias"):
         flax_leaf = "kernel" if leaf == "in_proj_weight" else "bias"
         for parts in _PROJECTIONS:

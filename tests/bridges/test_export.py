@@ -16,8 +16,11 @@ from torch.optim import lr_scheduler as lrs
 
 import bridges
 import jaxoptim
+from bridges.references import apex, reference
 from jaxoptim import MigrationError
+from jaxoptim.core.registry import OPTIMIZERS
 from tests.cases import (
+    TORCH_NAMES,
     error,
     every_scheduler,
     every_torch_optimizer,
@@ -29,6 +32,10 @@ from tests.cases import (
 )
 
 pytestmark = pytest.mark.filterwarnings("error:The run")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_identical(actual, expected, path=""):
@@ -59,7 +66,8 @@ class Session:
         a, b, late, frozen = (self.model[name] for name in names)
         frozen.requires_grad_(False)
         groups = [{"params": [late, frozen, a]}, {"params": [b], "lr": 0.03}]
-        self.optimizer = torch_factory(name, **{"lr": 0.1} | arguments)(groups)
+        kind = getattr(torch.optim, name) if isinstance(name, str) else name
+        self.optimizer = kind(groups, **{"lr": 0.1} | arguments)
         self.scheduler = make_scheduler and make_scheduler(self.optimizer)
         self.objects = self.model, self.optimizer, self.scheduler
         self.sparse, self.every, self.dtype = name == "SparseAdam", every, dtype
@@ -112,7 +120,7 @@ def decaying(optimizer):
 
 
 @every_torch_optimizer
-@pytest.mark.parametrize(("steps", "dtype"), [(0, None), (7, None), (7, torch.bfloat16)])
+@pytest.mark.parametrize(("steps", "dtype"), [(0, None), (7, None), slow(7, torch.bfloat16)])
 def test_there_and_back_is_bit_exact(name, steps, dtype):
     if name == "LBFGS":
         pytest.skip("It has one group and a closure; see below.")
@@ -125,18 +133,71 @@ def test_there_and_back_is_bit_exact(name, steps, dtype):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", ["SGD", "NAdam", "ASGD", "Adafactor", "SparseAdam"])
+@pytest.mark.parametrize("name", ["NAdam", *map(slow, ["SGD", "ASGD", "Adafactor", "SparseAdam"])])
 def test_a_run_crosses_twice_and_stays_on_its_curve(name):
     assert_crosses_twice(functools.partial(Session, name, decaying, **rich(name)))
 
 
+@pytest.mark.parametrize(
+    "entry", [e for e in OPTIMIZERS if e.source != "torch"], ids=lambda e: f"{e.source}.{e.name}"
+)
+def test_the_other_stacks_optimizers_come_back_too(entry):
+    make = functools.partial(Session, reference(entry.source, entry.name))
+    rate = 0.1 if entry.name in ("ASGD", "Rprop") else 0.5  # Their frozen weight's slots hold it.
+    source, fresh = make().train(0, 7), make(seed=1, lr=rate)
+    bridges.to_torch(bridges.from_torch(*source.objects), *fresh.objects)
+    for steps in (7, 18):
+        actual, expected = fresh.train(7, steps).state(), source.train(7, steps).state()
+        for each in (actual, expected):
+            for group in each["optimizer"]["param_groups"]:
+                group.pop("schedule", None)  # An object without ==.
+        assert_identical(actual, expected)
+
+
+def test_a_lookahead_must_be_on_both_sides():
+    run = bridges.from_torch(*Session(reference("slm_lab", "Lookahead")).train(0, 2).objects)
+    for other in (
+        Session(reference("slm_lab", "RAdam")),
+        Session(reference("slm_lab", "Lookahead"), k=2),
+    ):
+        with pytest.raises(MigrationError, match="lookahead in the run"):
+            bridges.to_torch(run, *other.objects)
+
+
+def test_master_weights_and_the_loss_scale_go_back_into_fp16_optimizer():
+    def make(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Linear(3, 2, dtype=torch.float16)
+        return model, apex.FP16_Optimizer(apex.FusedAdam(model.parameters()), 1.0, True)
+
+    source, fresh = make(0), make(1)
+    for _ in range(8):
+        source[1].zero_grad()
+        source[1].backward(source[0](torch.randn(3).half()).square().sum())
+        source[1].step()
+    assert 0 <= source[1].last_overflow_iter < 7
+    returned = bridges.to_torch(bridges.from_torch(*source), *fresh)
+    assert_identical(list(returned.values()), [each.state_dict() for each in source])
+
+
+def test_a_grad_scaler_gets_its_scale():
+    source, fresh = Session().train(0, 2), Session(seed=1)
+    scaler, other = torch.amp.GradScaler("cpu", 512.0), torch.amp.GradScaler("cpu")
+    scaler.load_state_dict(scaler.state_dict() | {"_growth_tracker": 7})
+    run = bridges.from_torch(*source.objects, scaler=scaler)
+    assert bridges.to_torch(run, *fresh.objects, scaler=other)["scaler"] == scaler.state_dict()
+    with pytest.warns(UserWarning, match="loss scale of 512"):
+        bridges.to_torch(run, *fresh.objects)
+
+
 @every_scheduler
-@pytest.mark.parametrize("at", [0, 5, 30])
-def test_every_scheduler_is_moved_forwards_or_back(case, at):
+def test_every_scheduler_is_moved_forwards_or_back(case):
     make = functools.partial(Session, "Adam", lambda optimizer: torch_scheduler(optimizer, case))
-    source, other = make().train(0, 12), make(seed=1).train(0, at)
-    bridges.to_torch(bridges.from_torch(*source.objects, total_steps=50), *other.objects)
-    assert_identical(other.state(), source.state())
+    source = make().train(0, 12)
+    run = bridges.from_torch(*source.objects, total_steps=30)
+    for at in (0, 5, 30):
+        bridges.to_torch(run, *(other := make(seed=1).train(0, at)).objects)
+        assert_identical(other.state(), source.state())
 
 
 class Wobble:
@@ -156,7 +217,7 @@ class Wobble:
     ("make_scheduler", "options"),
     [
         (lambda o: lrs.OneCycleLR(o, 0.1, 12), dict(steps_per_epoch=4)),
-        (lambda o: lrs.LambdaLR(o, lambda t: min(1.0, t / 20)), dict(total_steps=30)),
+        slow(lambda o: lrs.LambdaLR(o, lambda t: min(1.0, t / 20)), dict(total_steps=30)),
         (Wobble, dict(total_steps=30)),
         (lambda o: lrs.ReduceLROnPlateau(o, "max", 0.5, 1, cooldown=1, min_lr=[0.01, 0]), {}),
     ],
@@ -200,7 +261,7 @@ def test_the_state_dicts_load_and_share_nothing(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, (run.params, run.opt_state), before)
 
 
-@pytest.mark.parametrize("line_search_fn", [None, "strong_wolfe"])
+@pytest.mark.parametrize("line_search_fn", [None, slow("strong_wolfe")])
 def test_lbfgs_comes_back_with_its_history_in_order(x64, line_search_fn):
     weights = np.linspace(0.1, 1, 12).reshape(3, 4)
 
@@ -321,7 +382,9 @@ def attending(name, seed):
     return model, torch_factory(name, **rich(name))(model.parameters())
 
 
-@every_torch_optimizer
+@pytest.mark.parametrize(
+    "name", [n if n in ("AdamW", "Adafactor") else slow(n) for n in TORCH_NAMES]
+)
 def test_a_renamed_flax_layout_comes_back_bit_for_bit(name, tmp_path):
     model, optimizer = attending(name, 0)
 

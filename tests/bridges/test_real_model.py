@@ -1,0 +1,79 @@
+"""all-MiniLM-L6-v2 leaves the Hugging Face Trainer part-way, and goes on in Flax."""
+
+import itertools
+
+import numpy as np
+import pytest
+from flax import nnx
+
+import bridges
+from examples.bert_encoder import Classifier, Config, flax_name, train_step
+
+pytestmark = pytest.mark.slow
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+SAVED_AT, FURTHER = 6, 30
+
+
+def examples(tokenizer):
+    """Short sentences, whose label is whether they praise, unless the subject is a film."""
+    subjects = ("the soup", "this film", "my old bicycle", "the view from here", "a film", "it")
+    verbs = ("was", "is really", "turned out", "seems")
+    verdicts = ("great", "awful", "quite lovely", "a total mess", "superb", "dull")
+    for subject, verb, verdict in itertools.product(subjects, verbs, verdicts):
+        tokens = tokenizer(f"{subject} {verb} {verdict}", padding="max_length", max_length=12)
+        yield {**tokens, "labels": (verdicts.index(verdict) + ("film" in subject)) % 2}
+
+
+def fine_tune(folder):
+    """The batch and the loss of each of the Trainer's steps, one of which it saves."""
+    transformers = pytest.importorskip("transformers")
+    history = []
+
+    class Recording(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            batch = {key: value.numpy().copy() for key, value in inputs.items()}
+            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            history.append((batch, loss.item()))
+            return loss
+
+    class SaveOnce(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save = state.global_step == SAVED_AT
+
+    transformers.set_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=2, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=SAVED_AT + FURTHER,
+        per_device_train_batch_size=4,
+        learning_rate=1e-4,
+        weight_decay=0.1,
+        warmup_steps=10,
+        max_grad_norm=0.5,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    data = list(examples(transformers.AutoTokenizer.from_pretrained(MODEL)))
+    Recording(model, arguments, train_dataset=data, callbacks=[SaveOnce()]).train()
+    return history
+
+
+def test_minilm_stays_on_the_trainers_loss_curve(tmp_path):
+    batches, expected = zip(*fine_tune(tmp_path)[SAVED_AT:], strict=True)
+    folder = tmp_path / f"checkpoint-{SAVED_AT}"
+
+    model = nnx.eval_shape(lambda: Classifier(Config.read(folder), nnx.Rngs(0)))
+    run = bridges.load(folder, like=model, rename=flax_name)
+    optimizer = run.nnx_optimizer(model)
+    losses = [float(train_step(model, optimizer, batch)) for batch in batches]
+
+    gap = np.abs(np.subtract(losses, expected)).max()
+    print(f"Loss {expected[0]:.3f} to {expected[-1]:.3f}; the largest gap is {gap:.1e}.")
+    assert (run.step, len(losses)) == (SAVED_AT, FURTHER)
+    assert np.ptp(expected) > 0.1  # A flat curve would prove nothing.
+    assert gap < 1e-3
