@@ -15,9 +15,28 @@ from flax.training.train_state import TrainState
 
 import jaxoptim
 from jaxoptim.core.names import named_leaves, with_leaves
-from tests.cases import assert_same, build, every_optimizer, jit_step, random_tree, settings, train
+from jaxoptim.core.registry import OPTIMIZERS
+from tests import cases
+from tests.cases import assert_same, jit_step, random_tree, train
+from tests.optimizers.sessions import each, label, rich
 
 GRADS = [random_tree(seed) for seed in (1, 2, 3)]
+_TORCH = [label(entry) for entry in OPTIMIZERS if entry.source == "torch"]
+# The other sources' remaining optimizers are rules of torch's with an option.
+_OWN_RULES = ["cerebras.Adafactor", "cerebras.Lamb", "cerebras.Lion", "pretrained_bert.BertAdam"]
+every_optimizer = each(list(OPTIMIZERS), fast=_TORCH)
+every_rule = each(list(OPTIMIZERS), fast=_TORCH + _OWN_RULES)
+
+
+def settings(entry):
+    if entry.source == "torch":
+        return cases.rich(entry.name)
+    # Some tests make a single step, which must move the parameters.
+    return rich(entry) | ({"warmup": 0} if "warmup" in entry.spelling else {})
+
+
+def build(entry, **extra):
+    return entry.build(settings(entry) | extra)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +73,7 @@ class Model(nnx.Module):
         self.a, self.b = Tower(tree["a"]["w"]), Tower(tree["b"]["w"])
 
 
-@every_optimizer
+@every_rule
 def test_scan_and_vmap(entry, expected):
     tx = build(entry)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
@@ -138,10 +157,11 @@ def test_tree_map_params_reaches_exactly_the_full_size_slots(entry):
     state = tx.init(params)
     marked = optax.tree_map_params(tx, lambda _: "param", state)
     found = {name for name, leaf in named_leaves(marked).items() if isinstance(leaf, str)}
-    assert found == {name for name in named_leaves(state) if name.startswith("slots.")}
+    full_size = r"(inner\.)?slots\.|slow\."
+    assert found == {name for name in named_leaves(state) if re.match(full_size, name)}
 
 
-@every_optimizer
+@every_rule
 @pytest.mark.parametrize("extra", [{}, {"active": True}], ids=["all", "traced active"])
 def test_a_donated_step_copies_neither_params_nor_state(entry, extra):
     tx, params = build(entry), {"w": jnp.ones((128, 96))}
@@ -149,6 +169,7 @@ def test_a_donated_step_copies_neither_params_nor_state(entry, extra):
     advance = jax.jit(
         lambda params, state, grads, extra: jaxoptim.step(tx, grads, state, params, **extra),
         donate_argnums=(0, 1),
+        keep_unused=True,  # The last rate is written and never read.
     )
     compiled = advance.lower(params, state, params, extra).compile()
     donated = sum(leaf.nbytes for leaf in jax.tree.leaves((params, state)))
@@ -167,7 +188,8 @@ def test_every_real_argument_may_be_a_schedule(entry, expected):
         return (lambda count: value + 0.0 * count) if isinstance(value, float) else value
 
     arguments = {key: entry.default(key) for key in entry.spelling} | settings(entry)
-    tx = entry.build({key: scheduled(value) for key, value in arguments.items()})
+    constant = {"Lookahead": "alpha", "FusedAdam": "max_grad_norm"}.get(entry.name)
+    tx = entry.build({k: v if k == constant else scheduled(v) for k, v in arguments.items()})
     assert_same(train(tx, random_tree(0), GRADS)[0], expected(entry), rtol=1e-4, atol=1e-5)
 
 
@@ -176,7 +198,7 @@ def test_empty_leaves_and_trees(entry):
     tx, params = build(entry), {"empty": jnp.zeros((3, 0)), "w": jnp.ones((2, 2))}
     moved, _ = jit_step(tx)(params, tx.init(params), params)
     assert moved["empty"].shape == (3, 0)
-    assert np.all(moved["w"] < 1)
+    assert np.all(moved["w"] > 1 if settings(entry).get("maximize") else moved["w"] < 1)
     assert tx.update({}, tx.init({}), {})[0] == {}
 
 
