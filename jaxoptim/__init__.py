@@ -1,11 +1,13 @@
 """torch.optim as optax transformations that compute what torch computes."""
 
-from jaxoptim import schedules
+from jaxoptim import dialects, schedules
 from jaxoptim.core.errors import ConfigError, JaxoptimError, MigrationError, TreeError
 from jaxoptim.core.gradients import has_gradient
 from jaxoptim.core.rows import Rows
 from jaxoptim.core.state import slots_by_name
 from jaxoptim.core.stock import step
+from jaxoptim.dialects.reading import read_config
+from jaxoptim.dialects.schema import UnusedKeyWarning
 from jaxoptim.optimizers import optimizer
 from jaxoptim.optimizers.adadelta import adadelta
 from jaxoptim.optimizers.adafactor import adafactor
@@ -26,7 +28,11 @@ from jaxoptim.recipe.composites import bert_adam
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules.by_name import schedule
+from jaxoptim.training.checkpoint import restore, save
+from jaxoptim.training.hogwild import hogwild
 from jaxoptim.training.linen_glue import TrainState
+from jaxoptim.training.loop import learn
+from jaxoptim.training.multitask import multitask_step
 from jaxoptim.training.run import Run
 from jaxoptim.transforms.accumulation import Accumulation, accumulate
 from jaxoptim.transforms.clipping import clip_grad_norm, clip_grad_value
@@ -54,6 +60,7 @@ __all__ = [
     "Run",
     "TrainState",
     "TreeError",
+    "UnusedKeyWarning",
     "accumulate",
     "adadelta",
     "adafactor",
@@ -66,24 +73,31 @@ __all__ = [
     "bert_adam",
     "clip_grad_norm",
     "clip_grad_value",
+    "dialects",
     "frozen",
     "guard",
     "has_gradient",
+    "hogwild",
     "lamb",
     "lbfgs",
+    "learn",
     "lion",
     "lookahead",
     "master_weights",
     "metrics",
+    "multitask_step",
     "muon",
     "nadam",
     "optimizer",
     "print_towers",
     "radam",
+    "read_config",
     "reduce_on_plateau",
     "report_metric",
+    "restore",
     "rmsprop",
     "rprop",
+    "save",
     "scale_loss",
     "schedule",
     "schedules",

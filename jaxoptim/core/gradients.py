@@ -9,7 +9,7 @@ from jaxoptim.core import masks
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, map_named, named_leaves, names_where, nearest_in
 from jaxoptim.core.numerics import both
-from jaxoptim.core.rows import Rows, check_rows
+from jaxoptim.core.rows import Rows, check_rows, scattered
 
 
 class Gradient(NamedTuple):
@@ -23,7 +23,7 @@ class Gradient(NamedTuple):
         """The gradient as an array, which is zero if the parameter is inactive."""
         if self.grad is None:
             return jnp.zeros_like(self.param)
-        grad = self.grad.to_dense(len(self.param)) if isinstance(self.grad, Rows) else self.grad
+        grad = scattered(self.grad, self.param) if isinstance(self.grad, Rows) else self.grad
         return grad if self.active is True else jnp.where(self.active, grad, 0)
 
 

@@ -9,8 +9,9 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.layout import Axes
 from jaxoptim.core.numerics import choose, no_update, real_dtype, widened
-from jaxoptim.core.rows import Rows, coalesce, read_rows, write_rows
+from jaxoptim.core.rows import Rows, coalesce, read_rows, scattered, write_rows
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
+from jaxoptim.core.sharding import shard_axes
 
 
 def update_leaf(
@@ -24,6 +25,11 @@ def update_leaf(
         raise TreeError(f"{rule.name} reads the parameters. Call update(grads, state, params).")
     if isinstance(grad, Rows):
         return _update_rows(rule, k, name, gradient, slots, axes)
+    if rule.reads_axes and len(axes) > 1 and (split := shard_axes(grad)):
+        raise TreeError(
+            f"{rule.name} needs whole rows and columns, but shard_map splits {name!r} over "
+            f"{split}. Take the step outside shard_map, where jit can shard it."
+        )
     if rule.skips_zero_rows:
         active &= jnp.any(grad != 0, axis=tuple(range(1, jnp.ndim(grad))), keepdims=True)
     return _update(rule, k, Leaf(grad, param, slots, axes, active))
@@ -47,7 +53,7 @@ def _update_rows(
         )
     grad = coalesce(grad, len(table))
     if not rows_suffice:
-        dense = grad.to_dense(len(table))
+        dense = scattered(grad, table)
         return _update(rule, k, Leaf(dense, table, slots, axes, active))
     if grad.indices.size == 0:
         return None, slots

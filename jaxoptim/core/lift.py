@@ -14,7 +14,7 @@ from jaxoptim.core.layout import Layout, check_layout, resolve_axes
 from jaxoptim.core.leaf_update import update_dtype, update_leaf
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import choose, no_update, once, real_dtype, widened
-from jaxoptim.core.rows import Rows, read_rows, write_rows
+from jaxoptim.core.rows import Rows, read_rows, scattered, write_rows
 from jaxoptim.core.rule import Rule, Slots
 from jaxoptim.core.stage import Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
@@ -39,6 +39,8 @@ def lift(
 
 def check_floating(name: str, param: Any) -> None:
     """Raises if a parameter has no gradient by its dtype."""
+    if not (hasattr(param, "dtype") or isinstance(param, int | float | complex)):
+        raise TreeError(f"{name!r} is a {type(param).__name__}. Leave it out of the parameters.")
     if not jnp.issubdtype(jnp.result_type(param), jnp.inexact):
         raise TreeError(
             f"{name!r} has dtype {jnp.result_type(param)}, so it cannot be trained. Leave it out "
@@ -49,7 +51,9 @@ def check_floating(name: str, param: Any) -> None:
 def slot_like(param: Any, value: Any = 0.0) -> jax.Array:
     """A slot full of `value`, with the parameter's shape and sharding, in at least float32."""
     dtype = widened(jnp.result_type(param))
-    return jnp.full_like(param, value * (1 + 1j) if dtype.kind == "c" else value, dtype)
+    slot = jnp.full_like(param, value * (1 + 1j) if dtype.kind == "c" else value, dtype)
+    # Under jit, an automatic mesh shards only what depends on something sharded.
+    return jnp.where(False, param, slot) if isinstance(param, jax.core.Tracer) else slot
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +69,8 @@ class _Lifted(Stage):
             self.rule.check_param(name, param)
         masks.resolve_static(self.mask, params, "mask")  # A bad mask fails here, not at step 1.
         axes = resolve_axes(self.layout, params)
+        for name, param in leaves.items():
+            self.rule.check_axes(name, param, axes[name])
         count = jnp.zeros((), jnp.int32)
         dtype = real_dtype(*map(jnp.result_type, leaves.values()))
 
@@ -101,7 +107,7 @@ class _Lifted(Stage):
                 return no_update(like, dtype)
             if isinstance(change, Rows):
                 # XLA folds `table + scatter_add(zeros)` into a scatter on the table itself.
-                return Rows(change.indices, change.values.astype(dtype)).to_dense(len(like))
+                return scattered(change, like, dtype)
             return change.astype(dtype)
 
         return map_named(dense, updates if params is None else params), state

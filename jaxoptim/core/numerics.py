@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxoptim.core.fields import Scalar
+from jaxoptim.core.sharding import whole_size, whole_sum
 
 
 def is_constant(value: Any) -> TypeGuard[float]:
@@ -84,9 +85,14 @@ def lerp(start: jax.Array, end: jax.Array, weight: Scalar) -> jax.Array:
     return choose(near_start, start, end) + choose(near_start, weight, weight - 1) * (end - start)
 
 
+def norm(x: jax.Array) -> jax.Array:
+    """The Euclidean norm of all entries."""
+    return jnp.sqrt(whole_sum(x * x))
+
+
 def rms(x: jax.Array) -> jax.Array:
     """The root mean square of all entries."""
-    return jnp.sqrt(jnp.mean(x * x))
+    return jnp.sqrt(whole_sum(x * x) / whole_size(x))
 
 
 def once(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.numerics import widened
+from jaxoptim.core.sharding import explicit_sharding, on_every_device, replicated
 
 
 @jax.tree_util.register_dataclass
@@ -29,9 +30,9 @@ class Rows:
 
     def to_dense(self, height: int) -> jax.Array:
         """The gradient of the whole table, which has `height` rows."""
-        values = jnp.asarray(self.values)
+        values = replicated(self.values)
         table = jnp.zeros((height, *values.shape[jnp.ndim(self.indices) :]), values.dtype)
-        return table.at[jnp.asarray(self.indices)].add(values, mode="drop")
+        return add_rows(table, self)
 
 
 def check_rows(name: str, rows: Rows, table: Any) -> None:
@@ -53,7 +54,7 @@ def check_rows(name: str, rows: Rows, table: Any) -> None:
 
 def coalesce(rows: Rows, height: int) -> Rows:
     """The same gradient, flat, with each row once. Spare entries are zeros at index `height`."""
-    indices, values = jnp.asarray(rows.indices), jnp.asarray(rows.values)
+    indices, values = replicated(rows.indices), replicated(rows.values)
     values = values.reshape(indices.size, *values.shape[indices.ndim :])
     indices = indices.ravel().astype(int)
     indices = jnp.where(indices < 0, indices + height, indices)
@@ -71,9 +72,21 @@ def coalesce(rows: Rows, height: int) -> Rows:
 
 def read_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """The rows at coalesced indices. A spare entry reads the last row, and is never written."""
-    return jnp.asarray(table).at[indices].get(mode="clip")
+    return jnp.asarray(table).at[indices].get(mode="clip", out_sharding=on_every_device(table))
 
 
 def write_rows(table: jax.Array, indices: jax.Array, values: jax.Array) -> jax.Array:
     """`table` with the rows at coalesced indices replaced."""
-    return jnp.asarray(table).at[indices].set(values.astype(table.dtype), mode="drop")
+    rows, sharding = jnp.asarray(table).at[indices], explicit_sharding(table)
+    return rows.set(values.astype(table.dtype), mode="drop", out_sharding=sharding)
+
+
+def add_rows(table: jax.Array, rows: Rows) -> jax.Array:
+    """`table` plus `rows`, which need not be coalesced."""
+    values, sharding = replicated(rows.values).astype(table.dtype), explicit_sharding(table)
+    return table.at[replicated(rows.indices)].add(values, mode="drop", out_sharding=sharding)
+
+
+def scattered(rows: Rows, like: jax.Array, dtype: Any = None) -> jax.Array:
+    """`rows` as a dense table, sharded as `like` is."""
+    return add_rows(jnp.zeros_like(like, dtype or jnp.result_type(rows.values)), rows)

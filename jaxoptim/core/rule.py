@@ -109,6 +109,9 @@ class Rule(Hyperparameters, abc.ABC):
     elementwise: ClassVar[bool] = True
     """Whether each entry moves on its own. Only then can complex parameters be split in two."""
 
+    reads_axes: ClassVar[bool] = False
+    """Whether it treats rows and columns differently, and so cannot work on a shard alone."""
+
     skips_zero_rows: ClassVar[bool] = False
     """Whether a row whose dense gradient is all zeros counts as absent."""
 
@@ -165,6 +168,10 @@ class Rule(Hyperparameters, abc.ABC):
                 f"{name!r} is complex, which {self.name} does not support in torch either. Give "
                 "it another optimizer with jaxoptim.towers."
             )
+
+    def check_axes(self, name: str, param: jax.Array, axes: Axes) -> None:
+        """Raises if the rule cannot train a parameter that torch holds with these axes."""
+        return
 
     def rows_suffice(self) -> bool | None:
         """Under a `Rows` gradient: True if other rows stay as they are, None if it is refused."""

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
-from jaxoptim.core.numerics import cast_like, choose
 
 _State = TypeVar("_State")
 
@@ -91,29 +89,21 @@ def frozen_names(state: Tree) -> set[str]:
     return {name for node in find_states(state, FrozenState) for name in node.names}
 
 
-def hold_unless(proceed: Any, new: Tree, old: Tree) -> Tree:
-    """`new`, or else `old` with only the schedules' clocks of `new`. It has `old`'s dtypes."""
-
-    def hold(new: Any, old: Any) -> Any:
-        if isinstance(new, optax.ScaleByScheduleState):
-            return new
-        held = jax.tree.map(lambda a, b: cast_like(choose(proceed, a, b), b), new, old)
-        return held._replace(count=new.count, rate=new.rate) if isinstance(new, RuleState) else held
-
-    clocks = RuleState | optax.ScaleByScheduleState
-    return jax.tree.map(hold, new, old, is_leaf=lambda node: isinstance(node, clocks))
-
-
 def served_names(state: Tree) -> set[str]:
     """The parameters that one of jaxoptim's optimizers, or `frozen()`, serves in `state`."""
     trained = {name for node in find_states(state, RuleState) for name in node.names}
     return trained | frozen_names(state)
 
 
+def check_kind(state: Any, kind: type, owner: str) -> None:
+    """Raises unless `state` is of the kind that `owner`'s `init` makes."""
+    if not isinstance(state, kind):
+        raise TreeError(f"{owner} got a {type(state).__name__} as its state. Use what init gave.")
+
+
 def check_state(state: Any, rule: str, slots: Iterable[str], names: Iterable[str]) -> None:
     """Raises unless `state` was made by this rule, with these slots, for these parameters."""
-    if not isinstance(state, RuleState):
-        raise TreeError(f"{rule} got a {type(state).__name__} as its state. Use what init gave.")
+    check_kind(state, RuleState, rule)
     if list(state.slots) != [rule] or set(state.full_size) != set(slots):
         raise TreeError(
             f"{rule} with slots {sorted(slots)} got the state of {listing(state.slots)} with "

@@ -10,10 +10,12 @@ import optax
 
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.gradients import Gradient, pair_up
-from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
-from jaxoptim.core.numerics import choose, no_update
-from jaxoptim.core.stage import Stage
-from jaxoptim.core.state import hold_unless, served_names
+from jaxoptim.core.holding import hold_stock, hold_unless, is_ours
+from jaxoptim.core.names import Tree, map_named, names_where, with_leaves
+from jaxoptim.core.numerics import both, choose, no_update
+from jaxoptim.core.rows import Rows
+from jaxoptim.core.stage import STEERING, Stage
+from jaxoptim.core.state import served_names
 
 
 def stage_of(tx: optax.GradientTransformation) -> Stage:
@@ -45,12 +47,29 @@ def step(
         params: The parameters.
         **extra: Passed on as to `tx.update`, such as `active=` or `value_fn=`.
     """
-    return stage_of(tx).step(grads, state, params, **extra)
+    stage = stage_of(tx)
+    if isinstance(stage, _Stock) and (_holds_ours(state) or not _needs_adapter(grads, extra)):
+        updates, state = stage.tx.update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+    return stage.step(grads, state, params, **extra)
+
+
+def _holds_ours(state: Any) -> bool:
+    return any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
+
+
+def _holds_wrapper(state: Any) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=is_ours)
+    return any(is_ours(node) and hasattr(node, "inner") for node in nodes)
+
+
+def _needs_adapter(grads: Tree, extra: dict[str, Any]) -> bool:
+    return "active" in extra or bool(names_where(grads, lambda x: x is None or isinstance(x, Rows)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Stock(Stage):
-    """Gives `Rows`, None and `active=` a meaning for an optimizer that knows none of them."""
+    """Gives `Rows`, None, `active=` and `proceed=` a meaning for stages that know none of them."""
 
     tx: optax.GradientTransformationExtraArgs
 
@@ -61,34 +80,38 @@ class _Stock(Stage):
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
         proceed = extra.get("proceed", True)
-        updates, new_state = self._update(updates, state, params, extra)
-        if proceed is True:
-            return updates, new_state
-        updates = jax.tree.map(lambda u: choose(proceed, u, no_update(u)), updates)
-        return updates, hold_unless(proceed, new_state, state)
-
-    def _update(self, updates: Tree, state: Any, params: Tree, extra: Any) -> tuple[Tree, Any]:
-        if served_names(state):  # One of our optimizers is inside, and sees to them itself.
-            return self.tx.update(updates, state, params, **extra)
         gradients = pair_up(updates, params, extra.get("active"))
-        dense = {name: gradient.dense() for name, gradient in gradients.items()}
-        grads = with_leaves(updates if params is None else params, dense)
+        served, wrapped = served_names(state), _holds_wrapper(state)
+        grads = {name: _as_taken(gradient, name in served) for name, gradient in gradients.items()}
+        if _holds_ours(state):
+            extra["active"] = {name: gradient.active for name, gradient in gradients.items()}
+        else:  # optax.lbfgs, for one, refuses keywords that it does not know.
+            extra = {key: value for key, value in extra.items() if key not in STEERING}
+        grads = with_leaves(updates if params is None else params, grads)
         updates, new_state = self.tx.update(grads, state, params, **extra)
-        if all(gradient.active is True for gradient in gradients.values()):
-            return updates, new_state
-        updates = map_named(lambda n, u: choose(gradients[n].active, u, no_update(u)), updates)
-        return updates, _hold_inactive(gradients, state, new_state)
+
+        def gate(name: str, update: jax.Array) -> jax.Array:
+            # One of our wrappers may still owe an inactive parameter its earlier gradients.
+            active = True if wrapped else gradients[name].active
+            return choose(both(proceed, active), update, no_update(update))
+
+        new_state = hold_stock(functools.partial(_moves, gradients), new_state, state)
+        return map_named(gate, updates), hold_unless(proceed, new_state, state)
 
 
-def _hold_inactive(gradients: dict[str, Gradient], old_state: Any, new_state: Any) -> Any:
-    """Keeps the slots of inactive parameters, and what all share (a count) if none is active."""
-    any_active = functools.reduce(jnp.logical_or, (g.active for g in gradients.values()))
-    old = named_leaves(old_state)
+def _as_taken(gradient: Gradient, takes_rows: bool) -> Any:
+    """The gradient, zero if it is inactive, so that it cannot reach a stage's norm."""
+    if takes_rows and isinstance(gradient.grad, Rows):
+        values = gradient.grad.values
+        return Rows(gradient.grad.indices, choose(gradient.active, values, jnp.zeros_like(values)))
+    return gradient.dense()
 
-    def hold(path: str, new: Any) -> Any:
-        keys = path.split(".")
-        endings = (".".join(keys[start:]) for start in range(1, len(keys)))
-        owner = next((gradients[end] for end in endings if end in gradients), None)
-        return choose(any_active if owner is None else owner.active, new, old[path])
 
-    return map_named(hold, new_state)
+def _moves(gradients: dict[str, Gradient], path: str) -> Any:
+    """Whether a leaf of the state moves: with its parameter or, like a count, with any."""
+    keys = path.split(".")
+    endings = (".".join(keys[start:]) for start in range(len(keys)))
+    if owner := next((gradients[end] for end in endings if end in gradients), None):
+        return owner.active
+    flags = [gradient.active for gradient in gradients.values()]
+    return not flags or any(flag is True for flag in flags) or jnp.any(jnp.asarray(flags))

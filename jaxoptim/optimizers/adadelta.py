@@ -27,7 +27,7 @@ class Adadelta(Rule):
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g, u = leaf.grad, leaf.slots["acc_delta"]
         v = leaf.store("square_avg", self.rho * leaf.slots["square_avg"] + (1 - self.rho) * g * g)
-        delta = jnp.sqrt(u + self.eps) / jnp.sqrt(v + self.eps) * g
+        delta = g * jnp.sqrt((u + self.eps) / (v + self.eps))
         leaf.store("acc_delta", self.rho * u + (1 - self.rho) * delta * delta)
         return -self.learning_rate * delta
 

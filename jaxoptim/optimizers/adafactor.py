@@ -22,6 +22,7 @@ class Factored(Rule):
     """What both Adafactors share: a second moment kept as row and column means."""
 
     elementwise: ClassVar[bool] = False
+    reads_axes: ClassVar[bool] = True
     beta2_decay: Annotated[Any, hyper(le=0)]
     min_scale: NonNegative
     clipping_threshold: Annotated[Any, hyper(ge=1, allow_inf=True)] = 1.0

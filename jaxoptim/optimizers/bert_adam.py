@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxoptim.core.fields import Flag, hyper
-from jaxoptim.core.numerics import choose, is_constant
+from jaxoptim.core.numerics import choose, is_constant, norm
 from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 from jaxoptim.optimizers.adam import Adam
 
@@ -55,5 +55,5 @@ class BertAdam(FusedAdam):
         limit = self.max_grad_norm
         if is_constant(limit) and limit <= 0:
             return super().step(leaf, k)
-        factor = jnp.minimum(limit / (jnp.linalg.vector_norm(leaf.grad) + 1e-6), 1)
+        factor = jnp.minimum(limit / (norm(leaf.grad) + 1e-6), 1)
         return super().step(leaf._replace(grad=leaf.grad * choose(limit > 0, factor, 1)), k)

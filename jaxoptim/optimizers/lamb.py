@@ -10,6 +10,7 @@ import optax
 from jaxoptim.core.fields import Flag, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import norm
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf
 from jaxoptim.optimizers.adam import Moments
@@ -36,8 +37,8 @@ class Lamb(Moments):
 
 
 def _trust_ratio(param: jax.Array, u: jax.Array) -> jax.Array:
-    weight_norm = jnp.minimum(jnp.linalg.vector_norm(param), _MAX_WEIGHT_NORM)
-    update_norm = jnp.linalg.vector_norm(u)
+    weight_norm = jnp.minimum(norm(param), _MAX_WEIGHT_NORM)
+    update_norm = norm(u)
     return jnp.where((weight_norm > 0) & (update_norm > 0), weight_norm / update_norm, 1)
 
 

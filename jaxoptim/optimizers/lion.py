@@ -11,6 +11,7 @@ import optax
 from jaxoptim.core.fields import Beta, Flag, ScalarOrSchedule
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
+from jaxoptim.core.numerics import is_constant
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule
 
@@ -27,8 +28,12 @@ class Lion(Rule):
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g, m = leaf.grad, leaf.slots["exp_avg"]
-        leaf.store("exp_avg", self.b2 * m + (1 - self.b2) * g)
-        return -self.learning_rate * jnp.sign(self.b1 * m + (1 - self.b1) * g)
+        ahead = self.b1 * m + (1 - self.b1) * g
+        m = leaf.store("exp_avg", self.b2 * m + (1 - self.b2) * g)
+        if is_constant(self.b1) and is_constant(self.b2) and self.b1 < self.b2:
+            # β₂ times the same, from the new m, so that the old one is overwritten in place.
+            ahead = self.b1 * m + (self.b2 - self.b1) * g
+        return -self.learning_rate * jnp.sign(ahead)
 
 
 @OPTIMIZERS.register("cerebras", "Lion", betas=("b1", "b2"))

@@ -19,12 +19,14 @@ from jaxoptim.core.masks import Mask
 from jaxoptim.core.numerics import lerp
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.rule import Coefficients, Leaf, Rule
+from jaxoptim.core.sharding import explicit_sharding, replicated, resharded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Muon(Rule):
     name: ClassVar[str] = "muon"
     elementwise: ClassVar[bool] = False
+    reads_axes: ClassVar[bool] = True
     beta: NonNegative
     nesterov: Flag
     ns_coeffs: tuple[Real, Real, Real]
@@ -43,14 +45,15 @@ class Muon(Rule):
         rows, columns = (math.prod(buffer.shape[a] for a in flat_axes([own])) for own in leaf.axes)
         # torch iterates on the wide side. For a square matrix, that choice shows in the rounding.
         axes = flat_axes(leaf.axes[::-1] if rows > columns else leaf.axes)
-        wide = direction.transpose(axes)
+        wide = replicated(direction).transpose(axes)
         orthogonal = self.newton_schulz(wide.reshape(min(rows, columns), max(rows, columns)))
         orthogonal = orthogonal.reshape(wide.shape).transpose(np.argsort(axes).tolist())
+        orthogonal = resharded(orthogonal, explicit_sharding(buffer)).astype(buffer.dtype)
         if self.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
         else:
             gain = math.sqrt(max(1, rows / columns))
-        return -self.learning_rate * gain * orthogonal.astype(buffer.dtype)
+        return -self.learning_rate * gain * orthogonal
 
     def newton_schulz(self, x: jax.Array) -> jax.Array:
         """Pushes the singular values of a wide matrix towards 1, rounding where torch does."""

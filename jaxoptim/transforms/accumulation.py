@@ -13,10 +13,10 @@ from jaxoptim.core.fields import PositiveCount
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.lift import slot_like
 from jaxoptim.core.names import Tree, map_named, named_leaves
-from jaxoptim.core.numerics import cast_like, choose, no_update, widened
-from jaxoptim.core.rows import Rows
+from jaxoptim.core.numerics import as_float, cast_like, choose, no_update, widened
+from jaxoptim.core.rows import Rows, add_rows
 from jaxoptim.core.stage import Method, Stage
-from jaxoptim.core.state import frozen_names, unless_empty
+from jaxoptim.core.state import check_kind, frozen_names, unless_empty
 from jaxoptim.core.stock import stage_of
 
 
@@ -67,6 +67,7 @@ class AccumulateState(NamedTuple):
         calls: Calls of `update` so far.
         pending: The micro-batches in the open window.
         total: The sum of their gradients: a tree like params, masked where those are frozen.
+            While no micro-batch is pending, it holds the last window and counts for nothing.
         touched: Whether each parameter, in name order, was active in any of them.
         inner: The wrapped transformation's state.
     """
@@ -105,7 +106,7 @@ class _Accumulator(Stage):
 
         def idle() -> Tree:
             like = updates if params is None else params
-            return jax.tree.map(lambda x: no_update(x, widened(jnp.result_type(x))), like)
+            return jax.tree.map(_no_wide_update, like)
 
         return self._run(wide_update, idle, updates, state, params, extra)
 
@@ -121,6 +122,7 @@ class _Accumulator(Stage):
         params: Tree,
         extra: dict[str, Any],
     ) -> tuple[Tree, AccumulateState]:
+        check_kind(state, AccumulateState, "accumulate")
         proceed = extra.pop("proceed", True)
         gradients = pair_up(grads, params, extra.pop("active", None), proceed)
         names, like = sorted(gradients), grads if params is None else params
@@ -129,30 +131,42 @@ class _Accumulator(Stage):
         if self.settings.schedule_clock == "call":
             extra.setdefault("clock", state.calls)
 
-        def gathered() -> Tree:
-            return map_named(lambda name, total: _add(total, gradients[name]), state.total)
-
-        def wait() -> tuple[Tree, AccumulateState]:
-            return idle(), AccumulateState(calls, pending, gathered(), touched, state.inner)
-
-        def close() -> tuple[Tree, AccumulateState]:
-            totals = named_leaves(gathered())
-            if self.settings.reduction == "mean":
-                totals = {
-                    name: total / pending.astype(total.dtype) for name, total in totals.items()
-                }
-            window = map_named(lambda n, x: totals[n] if n in totals else jnp.zeros_like(x), like)
-            active = {n: gradients[n].active is True or touched[i] for i, n in enumerate(names)}
-            result, inner = method(window, state.inner, params, active=active, **extra)
-            # New zeros, where a product with 0 would carry a NaN into the next window.
-            zero, total, untouched = jax.tree.map(jnp.zeros_like, (pending, state.total, touched))
-            inner = jax.tree.map(cast_like, inner, state.inner)
-            return result, AccumulateState(calls, zero, total, untouched, inner)
-
         full = (pending >= self.settings.every) | jnp.asarray(extra.get("flush", False), bool)
         if self.settings.total_steps is not None:
             full |= calls == self.settings.total_steps
-        return jax.lax.cond(full & (pending > 0), close, wait)
+        full &= pending > 0
+
+        # One pass in place forgets the last window, adds the gradient, and takes the mean if due.
+        # A select forgets a NaN too, which a product with 0 would carry on.
+        def gather(name: str, total: jax.Array) -> jax.Array:
+            total = _add(jnp.where(state.pending > 0, total, 0), gradients[name])
+            return total * share.astype(total.dtype) if self.settings.reduction == "mean" else total
+
+        share = 1 / as_float(jnp.where(full, pending, 1))
+        total = map_named(gather, state.total)
+
+        def close() -> tuple[Tree, Any]:
+            totals = named_leaves(total)
+            window = map_named(lambda n, x: totals[n] if n in totals else jnp.zeros_like(x), like)
+            active = {n: gradients[n].active is True or touched[i] for i, n in enumerate(names)}
+            result, inner = method(window, state.inner, params, active=active, **extra)
+            return result, jax.tree.map(cast_like, inner, state.inner)
+
+        def wait() -> tuple[Tree, Any]:
+            return idle(), state.inner
+
+        if isinstance(full, jax.core.Tracer):
+            result, inner = jax.lax.cond(full, close, wait)
+        else:  # Outside jit, a cond would be compiled again at every call.
+            result, inner = close() if full else wait()
+        touched = (touched & ~full).astype(state.touched.dtype)
+        return result, AccumulateState(calls, jnp.where(full, 0, pending), total, touched, inner)
+
+
+def _no_wide_update(leaf: jax.Array) -> jax.Array:
+    """Both branches need one dtype, and master weights need it wide. Frozen integers stay so."""
+    dtype = jnp.result_type(leaf)
+    return no_update(leaf, widened(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype)
 
 
 def _add(total: jax.Array, gradient: Gradient) -> jax.Array:
@@ -160,6 +174,5 @@ def _add(total: jax.Array, gradient: Gradient) -> jax.Array:
     if active is False:
         return total
     if isinstance(grad, Rows):
-        values = choose(active, jnp.asarray(grad.values, total.dtype), 0)
-        return total.at[jnp.asarray(grad.indices)].add(values, mode="drop")
+        return add_rows(total, Rows(grad.indices, choose(active, grad.values, 0)))
     return total + gradient.dense().astype(total.dtype)

@@ -1,5 +1,6 @@
 """torch's gradient clipping."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 import optax
+from pydantic import BeforeValidator
 
 from jaxoptim.core import masks
 from jaxoptim.core.errors import TreeError
@@ -16,11 +18,19 @@ from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.names import Tree, with_leaves
 from jaxoptim.core.numerics import choose, once, widened
 from jaxoptim.core.rows import Rows, coalesce
+from jaxoptim.core.sharding import across_shards, shard_axes
 from jaxoptim.core.stage import Stage
 
 Gradients = dict[str, Gradient]
 Limit = Annotated[Any, hyper(ge=0, allow_inf=True)]
-NormType = Annotated[float, number(allow_inf=True)]
+NormType = Annotated[
+    float, number(allow_inf=True), BeforeValidator(lambda p: math.inf if p == "inf" else p)
+]
+
+_REDUCTIONS: dict[float, tuple[Any, Any, float]] = {
+    math.inf: (jnp.max, jax.lax.pmax, 0.0),
+    -math.inf: (jnp.min, jax.lax.pmin, math.inf),
+}
 
 
 def clip_grad_norm(
@@ -37,7 +47,6 @@ def clip_grad_norm(
             gradient in torch. Inactive ones are left out anyway.
     """
     max_norm = checked("clip_grad_norm", "max_norm", max_norm, Limit)
-    norm_type = math.inf if norm_type == "inf" else norm_type
     order = checked("clip_grad_norm", "norm_type", norm_type, NormType)
 
     def clip(gradients: Gradients, limit: Scalar) -> Gradients:
@@ -80,13 +89,28 @@ def measured(grads: Tree, params: Tree, active: masks.Mask, mask: masks.Mask) ->
 
 def global_norm(gradients: Gradients, order: float = 2.0) -> jax.Array:
     """torch's norm of the norms of the active gradients, in at least float32."""
-    neutral = math.inf if order < 0 else 0.0
-    norms = [
-        choose(gradient.active, _norm(values, order), neutral)
-        for gradient in gradients.values()
-        if (values := _values(gradient.grad)).size
-    ]
-    return _norm(jnp.stack(norms), order) if norms else jnp.zeros((), jnp.float32)
+    reduce, collective, neutral = _REDUCTIONS.get(order, (jnp.sum, jax.lax.psum, 0.0))
+    by_axes = collections.defaultdict(list)
+    for gradient in gradients.values():
+        if (values := _values(gradient.grad)).size:
+            part = reduce(_magnitudes(values.astype(widened(values.dtype)), order))
+            if order == 0:  # It counts the tensors that are not all zeros.
+                part = jnp.sign(across_shards(collective, part))
+            by_axes[shard_axes(part)].append(choose(gradient.active, part, neutral))
+    if not by_axes:
+        return jnp.zeros((), jnp.float32)
+    # Combining the parts first leaves one collective, instead of one a parameter.
+    parts = [across_shards(collective, reduce(jnp.stack(parts))) for parts in by_axes.values()]
+    total = reduce(jnp.stack(parts))
+    if order == 2:
+        return jnp.sqrt(total)
+    return total if order == 0 or math.isinf(order) else total ** (1 / order)
+
+
+def _magnitudes(x: jax.Array, order: float) -> jax.Array:
+    if order == 2:
+        return (x * x.conj()).real
+    return jnp.abs(x) if order in (0, 1) or math.isinf(order) else jnp.abs(x) ** order
 
 
 def limit_at(limit: ScalarOrSchedule, count: jax.Array) -> Scalar:
@@ -110,10 +134,6 @@ def map_values(
 
 def _values(grad: Any) -> jax.Array:
     return jnp.asarray(grad.values if isinstance(grad, Rows) else grad)
-
-
-def _norm(x: jax.Array, order: Any) -> jax.Array:
-    return jnp.linalg.vector_norm(x.astype(widened(x.dtype)), ord=order)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.names import Tree, with_leaves
 from jaxoptim.core.numerics import both, choose, widened
 from jaxoptim.core.stage import Method, Stage, Wrapper
-from jaxoptim.core.state import find_states, frozen_names
+from jaxoptim.core.state import check_kind, find_states, frozen_names
 from jaxoptim.core.stock import stage_of
 from jaxoptim.transforms.clipping import (
     Limit,
@@ -33,7 +33,7 @@ def guard(
     tx: optax.GradientTransformation,
     max_norm: ScalarOrSchedule | None = None,
     *,
-    norm_type: float = 2.0,
+    norm_type: float | str = 2.0,
     clip_value: ScalarOrSchedule | None = None,
     loss_scale: float | Literal["dynamic"] | LossScale | None = None,
     skip_nonfinite: bool = True,
@@ -124,6 +124,7 @@ class _Guard(Wrapper):
     def around(
         self, method: Method, grads: Tree, state: GuardState, params: Tree, /, **extra: Any
     ) -> tuple[Tree, GuardState]:
+        check_kind(state, GuardState, "guard")
         frozen = frozen_names(state.inner)
         present = measured(grads, params, extra.get("active"), None)
         trained = {n: self._unscale(g, state.scale) for n, g in present.items() if n not in frozen}
@@ -134,7 +135,9 @@ class _Guard(Wrapper):
         finite = jnp.isfinite(norm if self.norm_type > 0 else global_norm(watched))
 
         trained |= self._clip(watched, norm, extra.get("clock", state.calls))
-        grads = with_leaves(grads, {name: gradient.grad for name, gradient in trained.items()})
+        # A frozen parameter's gradient was not checked, so no stage inside may see it.
+        zeros = {n: jax.tree.map(jnp.zeros_like, g.grad) for n, g in present.items() if n in frozen}
+        grads = with_leaves(grads, {name: g.grad for name, g in trained.items()} | zeros)
         asked = extra.get("proceed", True)
         if self.skip_nonfinite:
             extra["proceed"] = both(asked, finite)
@@ -152,11 +155,10 @@ class _Guard(Wrapper):
         return result, GuardState(scale, clean_steps, norm, skipped, inner, calls)
 
     def _unscale(self, gradient: Gradient, scale: jax.Array) -> Gradient:
-        if self.scaling is None:
-            return gradient
+        # The state's scale is what `scale_loss` applies, even if restored from another guard.
         # The result stays wide: in half precision it would underflow, which the scale is to avoid.
         inverse = 1 / scale.astype(float)
-        return map_values(lambda x: x * inverse, gradient, widen=True)
+        return map_values(lambda x: x * inverse, gradient, widen=self.scaling is not None)
 
     def _clip(
         self, gradients: dict[str, Gradient], norm: jax.Array, count: jax.Array

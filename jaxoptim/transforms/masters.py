@@ -11,7 +11,7 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import no_update
 from jaxoptim.core.stage import Stage
-from jaxoptim.core.state import frozen_names
+from jaxoptim.core.state import check_kind, frozen_names
 from jaxoptim.core.stock import stage_of
 
 
@@ -76,6 +76,7 @@ class _Masters(Stage):
 
 def _current(state: MasterState, params: Tree) -> dict[str, jax.Array]:
     """The masters, but for entries whose parameter was set from outside, as by a `lookahead`."""
+    check_kind(state, MasterState, "master_weights")
     halves = named_leaves(params)
     return {
         name: jnp.where(master.astype(halves[name].dtype) == halves[name], master, halves[name])

@@ -14,7 +14,7 @@ from jaxoptim.core.fields import Count, NonNegativeNumber, Number, PositiveCount
 from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.numerics import as_float, log, power
 from jaxoptim.core.stage import Stage
-from jaxoptim.core.state import find_states, map_states, served_names
+from jaxoptim.core.state import check_kind, find_states, map_states, served_names
 from jaxoptim.core.stock import stage_of
 
 
@@ -149,12 +149,14 @@ class _Reducer(Stage):
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, PlateauState]:
+        check_kind(state, PlateauState, "reduce_on_plateau")
         updates, cuts, state = self._run(self.inner.update, updates, state, params, **extra)
         stock, factor = _stock_names(updates, state.inner), power(self.settings.factor, cuts)
         updates = map_named(lambda n, u: (factor * u).astype(u.dtype) if n in stock else u, updates)
         return updates, state
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        check_kind(state, PlateauState, "reduce_on_plateau")
         if _stock_names(params, state.inner):
             return super().step(grads, state, params, **extra)
         params, _, state = self._run(self.inner.step, grads, state, params, **extra)
@@ -166,7 +168,9 @@ class _Reducer(Stage):
         """The inner method's result, the cuts that it ran under, and the new state."""
         after_report = _observe(self.settings, state.patience, state.metric)
         patience = optax.tree.where(state.reported, after_report, state.patience)
-        cuts, metric = patience.cuts, extra.pop("value", None)
+        cuts, metric = patience.cuts, extra.get("value")
+        if "grad" not in extra:  # Beside grad=, the value is the loss that a line search needs.
+            extra.pop("value", None)
         outer = extra.get("adjust_rate") or (lambda rate: rate)
         extra["adjust_rate"] = lambda rate: outer(lowered(self.settings, cuts, rate))
         result, inner = method(grads, state.inner, params, **extra)

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxoptim.core.errors import TreeError
+from jaxoptim.core.holding import hold_unless
 from jaxoptim.core.names import Tree
 from jaxoptim.core.stage import Method, Stage, Wrapper
-from jaxoptim.core.state import RuleState, find_states, hold_unless, map_states
+from jaxoptim.core.state import RuleState, find_states, map_states
 from jaxoptim.core.stock import stage_of
 
 

@@ -14,8 +14,10 @@ from jaxoptim.core.gradients import pair_up
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import both, lerp, widened
 from jaxoptim.core.stage import Stage
-from jaxoptim.core.state import frozen_names
+from jaxoptim.core.state import check_kind, find_states, frozen_names
 from jaxoptim.core.stock import stage_of
+from jaxoptim.transforms.accumulation import AccumulateState
+from jaxoptim.transforms.guard import GuardState
 
 
 def lookahead(
@@ -26,7 +28,9 @@ def lookahead(
         φ ← φ + α·(θ − φ)          θ ← φ
 
     The slow weights φ start as the parameters given to `init`, and `tx` keeps its slots. A
-    parameter that is inactive at that step is passed over. `optax.lookahead` needs its own
+    parameter that is inactive at that step is passed over, and a call that a `guard`
+    inside skips or an `accumulate` only gathers is no step.
+    `optax.lookahead` needs its own
     container for the parameters; here they stay plain, and φ lives in the state.
     """
     return Lookahead(alpha, k).wrap(tx)
@@ -74,9 +78,11 @@ class _SlowWeights(Stage):
     ) -> tuple[Tree, LookaheadState]:
         if params is None:
             raise TreeError("lookahead reads the parameters. Call update(grads, state, params).")
-        proceed = extra.get("proceed", True)
-        gradients = pair_up(updates, params, extra.get("active"), proceed)
-        updates, inner = self.inner.update(updates, state.inner, params, **extra)
+        check_kind(state, LookaheadState, "lookahead")
+        grads = updates
+        updates, inner = self.inner.update(grads, state.inner, params, **extra)
+        proceed = both(extra.get("proceed", True), _stepped(state.inner, inner))
+        gradients = pair_up(grads, params, extra.get("active"), proceed)
         count = state.count + proceed
         changes, slow = named_leaves(updates), named_leaves(state.slow)
         for name, old in slow.items():
@@ -90,3 +96,18 @@ class _SlowWeights(Stage):
         return with_leaves(updates, changes), LookaheadState(
             count, with_leaves(state.slow, slow), inner
         )
+
+
+def _stepped(old: Any, new: Any) -> Any:
+    """Whether the wrappers between two states let the step through to the towers."""
+    kinds: Any = GuardState | AccumulateState | optax.MultiTransformState
+    stepped = True
+    for before, after in zip(find_states(old, kinds), find_states(new, kinds), strict=True):
+        if isinstance(after, GuardState | AccumulateState):
+            own = (
+                after.skipped == before.skipped
+                if isinstance(after, GuardState)
+                else after.pending == 0
+            )
+            stepped = both(stepped, both(own, _stepped(before.inner, after.inner)))
+    return stepped

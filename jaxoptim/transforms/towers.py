@@ -13,6 +13,7 @@ from jaxoptim.core.globs import check_globs, matching
 from jaxoptim.core.gradients import pair_up
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.stage import Stage
+from jaxoptim.core.state import check_kind
 from jaxoptim.core.stock import stage_of
 
 DEFAULT = "default"
@@ -39,6 +40,10 @@ def towers(
             and a glob that starts with `!` excludes: `("encoder.*", "!*.bias")`.
         default: The transformation for the parameters that no tower claims.
     """
+    if not isinstance(transforms, Mapping):
+        raise ConfigError(
+            f"towers takes a dict from globs to transformations, not {transforms!r:.60}."
+        )
     listed = []
     for key, tx in transforms.items():
         globs = (key,) if isinstance(key, str) else key
@@ -122,13 +127,22 @@ class Towers(Stage):
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
+        self._check(state)
         tx = self._partition("update", updates if params is None else params, params)
         return tx.update(_shaped_like(params, updates), state, params, **extra)
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
+        self._check(state)
         # multi_transform only routes and merges trees, so it carries new parameters just as well.
         tx = self._partition("step", params, params)
         return tx.update(_shaped_like(params, grads), state, params, **extra)
+
+    def _check(self, state: Any) -> None:
+        check_kind(state, optax.MultiTransformState, "towers")
+        if odd := sorted(set(state.inner_states) ^ set(self.stages)):
+            raise TreeError(
+                f"The towers and their state differ in {listing(odd)}. Call init again."
+            )
 
     def _partition(self, method: str, tree: Tree, params: Tree) -> Any:
         owners = assign(self.claims, named_leaves(tree), self.way_out)

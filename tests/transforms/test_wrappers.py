@@ -93,6 +93,12 @@ def test_masters_follow_a_lookahead_outside_them():
     assert train(tx, 8 * one, [one] * 3)[0] == 6
 
 
+def test_lookahead_counts_only_the_steps_that_get_through():
+    tx = jaxoptim.lookahead(jaxoptim.accumulate(jaxoptim.guard(jaxoptim.sgd(1.0)), 2), 0.5, 2)
+    grads = list(jnp.array([1, 1, 1, np.nan, 1, 1]))
+    assert [train(tx, jnp.zeros(()), grads[:n])[0] for n in (2, 4, 6)] == [-1, -1, -1]
+
+
 WRAPPERS = {
     "guard": lambda tx: jaxoptim.guard(tx, 1e3, loss_scale=1.0),
     "accumulate": lambda tx: jaxoptim.accumulate(tx, 2),

@@ -6,13 +6,15 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxoptim.core.sharding import across_shards, whole_sum
+
 Vector: TypeAlias = dict[str, jax.Array]
 _Tree = TypeVar("_Tree")
 
 
 def dot(a: Vector, b: Vector) -> jax.Array:
     """The inner product. As in torch, a complex number is two real ones."""
-    return jnp.stack([jnp.sum((a[name].conj() * b[name]).real) for name in a]).sum()
+    return jnp.stack([whole_sum((a[name].conj() * b[name]).real) for name in a]).sum()
 
 
 def scale(factor: Any, a: Vector) -> Vector:
@@ -25,11 +27,11 @@ def add(a: Vector, factor: Any, b: Vector) -> Vector:
 
 
 def max_abs(a: Vector) -> jax.Array:
-    return _over_magnitudes(lambda x: jnp.max(x, initial=0), a)
+    return _over_magnitudes(lambda x: across_shards(jax.lax.pmax, jnp.max(x, initial=0)), a)
 
 
 def sum_abs(a: Vector) -> jax.Array:
-    return _over_magnitudes(jnp.sum, a)
+    return _over_magnitudes(whole_sum, a)
 
 
 def _over_magnitudes(reduce: Callable[[jax.Array], jax.Array], a: Vector) -> jax.Array:
