@@ -11,7 +11,7 @@ from jaxoptim.core.fields import (
     checked,
 )
 from jaxoptim.core.registry import SCHEDULES
-from jaxoptim.schedules.base import Array, Namespace, Schedule
+from jaxoptim.schedules.base import LAST_STEP, Array, Namespace, Schedule
 from jaxoptim.schedules.clock import cycles, half_cosine, progress, reached
 from jaxoptim.schedules.functions import as_schedule
 from jaxoptim.schedules.ramps import Polynomial
@@ -97,11 +97,11 @@ class WarmedUp(Schedule, kind="warmed_up"):
     first: NonNegativeNumber = 0.0
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        position = xp.maximum(cycles(t, self.every, xp)[0] - self.warmup_steps // self.every, 0)
+        missed = min(self.warmup_steps // self.every, LAST_STEP)
+        position = xp.maximum(cycles(t, self.every, xp)[0] - missed, 0)
         held = self.lr if self.warmup_steps else self.first
-        rate = xp.maximum(
-            xp.where(position > 0, self.schedule.value(position, xp), held), self.min_lr
-        )
+        rate = xp.where(position > 0, self.schedule.value(position, xp), held)
+        rate = xp.maximum(rate, self.min_lr)
         ramp = RampToConstant(self.lr, max(self.warmup_steps, 1)).value(t, xp)
         rate = xp.where(reached(t, self.warmup_steps + 1, xp), rate, ramp)
         return xp.where(t == 0, self.first, rate)
