@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim import lr_scheduler as lrs
 
 from bridges.groups import plain
+from bridges.warmups import recognize
 from jaxoptim import schedules
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.registry import SCHEDULES
@@ -88,12 +89,14 @@ class Translator:
                 lr, sorted(scheduler.milestones.elements()), scheduler.gamma
             )
         if kind is lrs.LambdaLR:
-            return schedules.lambda_lr(lr, _formula(scheduler.lr_lambdas[self.index]))
+            function = scheduler.lr_lambdas[self.index]
+            factor = function if isinstance(function, Schedule) else recognize(function)
+            return schedules.lambda_lr(lr, factor or _formula(function))
         if kind is lrs.MultiplicativeLR:
-            factor = _formula(scheduler.lr_lambdas[self.index]).expression
-            if not isinstance(factor, int | float):
+            gamma = _formula(scheduler.lr_lambdas[self.index]).expression
+            if not isinstance(gamma, int | float):
                 raise NoClosedFormError("it is a running product of factors that change")
-            return schedules.exponential(lr, factor)
+            return schedules.exponential(lr, gamma)
         entry = SCHEDULES.find(kind.__name__, "torch")
         return entry.build({k: lr if k == "lr" else getattr(scheduler, k) for k in entry.spelling})
 

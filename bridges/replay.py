@@ -22,7 +22,7 @@ def replay(
     `shared` lists objects, such as the model, that a scheduler may refer to but that are not to
     be copied with it.
     """
-    stand_in = _stand_in(optimizer)
+    stand_in = stand_in_for(optimizer)
     memo = {id(optimizer): stand_in} | {id(item): item for item in shared}
     memo |= dict(zip(map(id, optimizer.param_groups), stand_in.param_groups, strict=True))
     names = " and ".join(type(scheduler).__name__ for scheduler in schedulers)
@@ -53,7 +53,7 @@ class ReplayError(MigrationError):
         self.history = history
 
 
-def _stand_in(optimizer: torch.optim.Optimizer) -> Any:
+def stand_in_for(optimizer: torch.optim.Optimizer) -> Any:
     """An optimizer of the same class that has hyper-parameters of its own, and no state."""
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer), state={}, defaults=dict(optimizer.defaults))

@@ -46,7 +46,7 @@ def reading(path: Path) -> Iterator[None]:
         raise MigrationError(f"{path} cannot be read: {error.strerror or error}.") from None
     except _DAMAGE as error:
         raise MigrationError(
-            f"{path} is truncated or damaged ({str(error):.200}). Copy or save it again."
+            f"{path} is truncated or damaged ({error!s:.200}). Copy or save it again."
         ) from error
 
 
