@@ -9,12 +9,44 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxoptim.core.errors import TreeError
-from jaxoptim.core.names import Tree
+from jaxoptim.core.names import Tree, map_named, named_leaves
 
 
 def on_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     """`jax.set_mesh`, if there is a mesh."""
     return contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh)
+
+
+def shardings_of(tree: Tree) -> dict[str, NamedSharding]:
+    """The shardings of the leaves that lie on a mesh. An abstract mesh means the current one."""
+    shardings = {}
+    for name, leaf in named_leaves(tree).items():
+        sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+        if isinstance(sharding, NamedSharding):
+            mesh = sharding.mesh if isinstance(sharding.mesh, Mesh) else jax.sharding.get_mesh()
+            if not mesh.empty:
+                shardings[name] = sharding.update(mesh=mesh)
+    return shardings
+
+
+def spread(tree: Tree, shardings: dict[str, NamedSharding], shapes: dict[str, Any]) -> Tree:
+    """`tree` on the mesh of the variables' `shardings`. A full-size slot follows its variable."""
+    mesh = mesh_of(shardings)
+
+    def place(path: str, leaf: Any) -> Any:
+        keys = path.split(".")
+        endings = (".".join(keys[start:]) for start in range(len(keys)))
+        owner = next((name for name in endings if name in shapes), "")
+        if owner in shardings and shapes[owner] == jnp.shape(leaf) and not _lies_on(leaf, mesh):
+            return jax.device_put(leaf, shardings[owner])
+        return replicated(leaf, mesh)
+
+    return tree if mesh is None else map_named(place, tree)
+
+
+def mesh_of(shardings: dict[str, NamedSharding]) -> Any:
+    """The mesh of the first of `shardings`, or None."""
+    return next((sharding.mesh for sharding in shardings.values()), None)
 
 
 def place_batch(batch: Tree, mesh: Mesh | None) -> Tree:
@@ -42,6 +74,10 @@ def replicated(leaf: Any, mesh: Mesh | None) -> Any:
     """`leaf` on each device of the mesh, unless it already lies there in some way."""
     if mesh is None or _lies_on(leaf, mesh):
         return leaf
+    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        with jax.set_mesh(None):  # device_put takes no keys to the devices of other processes.
+            data = replicated(np.asarray(jax.random.key_data(leaf)), mesh)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
 
 
@@ -50,6 +86,6 @@ def private_copy(leaf: Any, mesh: Mesh | None) -> jax.Array:
     return jnp.array(replicated(leaf, mesh), copy=True)
 
 
-def _lies_on(leaf: Any, mesh: Mesh) -> bool:
+def _lies_on(leaf: Any, mesh: Mesh | None) -> bool:
     sharding = getattr(leaf, "sharding", None)
     return isinstance(sharding, NamedSharding) and sharding.mesh == mesh

@@ -101,8 +101,7 @@ def learn(
     _check_metric(metric, run)
     start, running = _starting_point(run.step, saved, RunningLosses.zeros(step.weights))
 
-    with on_mesh(mesh):
-        done, live = run.step, run.nnx_optimizer(model)
+    done, live = run.step, run.nnx_optimizer(model)
     run = dataclasses.replace(run, params=None, buffers=None, opt_state=None)  # Frees the arrays.
     _take_over(model, live, mesh)
     total = steps if epochs is None else total_batches(batches, epochs)
@@ -117,7 +116,8 @@ def learn(
                 for every in (log_every, checkpoint_every)
             )
             if logs:
-                _log(done, turn.epoch, running, live, callback, metric)
+                with on_mesh(mesh):
+                    _log(done, turn.epoch, running, live, callback, metric)
                 running = RunningLosses.zeros(step.weights)
             if saves and folder is not None:
                 losses = dataclasses.asdict(jax.tree.map(float, running))

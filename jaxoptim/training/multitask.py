@@ -136,7 +136,8 @@ class MultitaskStep:
         if optimizer.tx is not self._checked:
             self._check_scaling(optimizer.opt_state)
             self._checked = optimizer.tx
-        graph, params, fixed, buffers = nnx.split(model, optimizer.wrt, nnx.Param, ...)
+        parts: Any = nnx.split(model, optimizer.wrt, nnx.Param, ...)
+        graph, params, fixed, buffers = parts
         changing = _Changing(params, buffers, optimizer.opt_state, optimizer.step.get_value())
         running = jax.tree.map(_strong, running or RunningLosses.zeros(self.weights))
         with on_mesh(self._mesh):

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, lineage, named_leaves, with_leaves
+from jaxoptim.training.devices import mesh_of, on_mesh, shardings_of, spread
 
 
 def resume(
@@ -19,7 +20,12 @@ def resume(
     """Fills `model` by name and returns its optimizer. A misfit leaves the model as it was."""
     weights = named_leaves(params) | named_leaves(buffers)
     _check_fit(model, weights, named_leaves(params))
-    nnx.update(model, with_leaves(nnx.state(model), weights))
+    variables = nnx.state(model)
+    # A run that was made or restored on one device moves to where a sharded model lies.
+    shardings = shardings_of(weights) or shardings_of(variables)
+    shapes = {name: jnp.shape(leaf) for name, leaf in named_leaves(variables).items()}
+    nnx.update(model, spread(with_leaves(variables, weights), shardings, shapes))
+    state = spread(state, shardings, shapes)
 
     def init(params: Tree) -> Any:  # Only the structure is taken, so no second state is allocated.
         return with_leaves(jax.eval_shape(tx.init, params), named_leaves(state))
@@ -30,7 +36,8 @@ def resume(
         if trained == set(named_leaves(nnx.state(model, nnx.Param)))
         else Named.of(trained)
     )
-    optimizer = nnx.Optimizer(model, optax.GradientTransformation(init, tx.update), wrt=wrt)
+    with on_mesh(mesh_of(shardings)):  # Flax needs it for variables that name their sharding.
+        optimizer = nnx.Optimizer(model, optax.GradientTransformation(init, tx.update), wrt=wrt)
     optimizer.tx = tx
     return optimizer
 
@@ -40,7 +47,7 @@ def snapshot(model: nnx.Module, optimizer: nnx.Optimizer[Any]) -> tuple[Tree, Tr
     check_pair(model, optimizer)
     params, buffers = jax.tree.map(lambda leaf: leaf, nnx.state(model, optimizer.wrt, ...))
     # nnx.Optimizer boxes each leaf in its own way. A run has the containers that init gives.
-    structure = jax.tree.structure(jax.eval_shape(optimizer.tx.init, params))
+    structure: Any = jax.tree.structure(jax.eval_shape(optimizer.tx.init, params))
     leaves = jax.tree.leaves(optimizer.opt_state)
     if len(leaves) != structure.num_leaves:
         raise TreeError("The optimizer was made for another model. Pass the one that it trains.")

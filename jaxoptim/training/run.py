@@ -107,7 +107,7 @@ class Run:
         Arrays are shared and not copied, so a step that donates them uses up this `Run`.
         """
         optimizer = nnx_glue.resume(model, self.params, self.buffers, self.tx, self.opt_state)
-        optimizer.step[...] = jnp.asarray(self.step, optimizer.step.dtype)
+        optimizer.step.set_value(jnp.asarray(self.step, optimizer.step.dtype))
         return optimizer
 
     def train_state(self, apply_fn: Callable[..., Any]) -> linen_glue.TrainState:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import tracemalloc
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -14,8 +15,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 import jaxoptim
-from jaxoptim import ConfigError, Group, MigrationError, Recipe, Run, TreeError
-from jaxoptim.training.checkpoint import restore, save
+from jaxoptim import ConfigError, Group, MigrationError, Recipe, Run, TreeError, restore, save
 from tests.training.runs import advance, assert_same, assert_same_run, small_params
 
 ADAM = Recipe([Group("all", "Adam", {"lr": 0.1})])
@@ -154,6 +154,31 @@ def test_a_new_schedule_starts_where_the_run_stands(tmp_path):
     restored = round_trip(tmp_path, run, tx=optax.adam(lambda step: 0.1 * (step >= 2)))
     assert restored.opt_state[1].count == 2
     assert "set to 2" in restored.notes[0]
+
+
+def test_a_recipe_may_gain_or_lose_its_clipping(tmp_path):
+    run = advance(Run.start(small_params(), ADAM), 2)
+    guarded = dataclasses.replace(ADAM, max_norm=1.0, loss_scale=jaxoptim.LossScale(8.0))
+    gained = round_trip(tmp_path / "plain", run, tx=guarded)
+    assert (gained.opt_state.scale, gained.opt_state.calls) == (8, 2)
+    assert_same(gained.opt_state.inner, run.opt_state)
+    lost = round_trip(tmp_path / "guarded", gained, tx=ADAM)
+    assert_same_run(lost, run)
+    assert "starts afresh" in lost.notes[0]
+    assert "left behind" in lost.notes[-1]
+
+
+def test_a_save_makes_no_copy_of_the_arrays(tmp_path):
+    buffers = {str(index): np.ones(2**20, np.float32) for index in range(8)}
+    run = Run.start({}, optax.identity(), buffers=buffers)
+    save(tmp_path / "imports", Run.start(small_params(), ADAM))
+    tracemalloc.start()
+    try:
+        save(tmp_path / "run", run)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2 * buffers["0"].nbytes
 
 
 def test_towers_may_be_cut_otherwise(tmp_path):

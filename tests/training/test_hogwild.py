@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import jaxoptim
-from jaxoptim import ConfigError, Run
-from jaxoptim.training.hogwild import hogwild
+from jaxoptim import ConfigError, Run, hogwild
 
 
 def test_four_workers_converge_as_torch_does_on_the_same_stale_gradients(x64):

@@ -11,8 +11,7 @@ import torch
 from flax import nnx
 
 import jaxoptim
-from jaxoptim import ConfigError, Group, MigrationError, Recipe, TreeError
-from jaxoptim.training.loop import learn
+from jaxoptim import ConfigError, Group, MigrationError, Recipe, TreeError, learn
 from jaxoptim.training.losses import RunningLosses
 from tests.training.runs import assert_same, assert_same_run
 from tests.training.towers import WEIGHTS, Towers, loss_fn, make_batches

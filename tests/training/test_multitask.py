@@ -7,7 +7,7 @@ import torch
 from flax import nnx
 
 import jaxoptim
-from jaxoptim.training.multitask import multitask_step
+from jaxoptim import multitask_step
 from jaxoptim.training.reach import reached
 from tests.training.towers import WEIGHTS, Towers, loss_fn, make_batches
 

@@ -92,7 +92,7 @@ def rebuild(description: Any, unknown: set[str]) -> Tree:
 
 
 def _key(entry: Any) -> str | int:
-    key = getattr(entry, "key", getattr(entry, "idx", None))
+    key: Any = getattr(entry, "key", getattr(entry, "idx", None))
     return key if type(key) in (str, int) else jax.tree_util.keystr((entry,), simple=True)
 
 

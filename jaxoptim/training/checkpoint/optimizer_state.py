@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Sharding
@@ -16,7 +17,7 @@ from jaxoptim.training.checkpoint.leaves import Record, abstract, inline_value, 
 
 def pack_state(state: Tree, params: Tree) -> dict[str, tuple[Record, Any]]:
     """What `pack` gives for each key of `state`."""
-    packed = {}
+    packed: dict[str, tuple[Record, Any]] = {}
     for address, leaf in zip(addresses(state, params), jax.tree.leaves(state), strict=True):
         record, array = pack(address.keys[0], leaf, inline_scalar=True)
         if address.is_clock:
@@ -27,6 +28,14 @@ def pack_state(state: Tree, params: Tree) -> dict[str, tuple[Record, Any]]:
         else:
             packed |= dict.fromkeys(address.keys, (record, array))
     return packed
+
+
+def _is_guards(key: str) -> bool:
+    return key.startswith("GuardState:")
+
+
+def _counts_calls(key: str) -> bool:
+    return key.startswith("GuardState:calls")
 
 
 class StatePlan:
@@ -51,6 +60,7 @@ class StatePlan:
         self._addresses = addresses(template, params)
         self._records, self._misfit = dict(records), misfit
         self.notes: list[str] = []
+        self._swap_guards(tx, params)
         self._add_clocks(step)
         self._check_keys()
         for address, leaf in zip(self._addresses, leaves, strict=True):
@@ -72,13 +82,30 @@ class StatePlan:
 
         return jax.tree.unflatten(self._structure, map(leaf, self._addresses))
 
+    def _swap_guards(self, tx: optax.GradientTransformation, params: Tree) -> None:
+        """Lets a guard come or go with the clipping that it does. A new one starts afresh."""
+        guards = {a.keys[0]: i for i, a in enumerate(self._addresses) if _is_guards(a.keys[0])}
+        if gone := [key for key in self._records if _is_guards(key) and key not in guards]:
+            self._records = {key: r for key, r in self._records.items() if key not in gone}
+            self.notes.append("A saved guard has no place here. Its state was left behind.")
+        new = [key for key in guards if key not in self._records and not _counts_calls(key)]
+
+        def initial() -> list[jax.Array]:  # Under jit, the rest of the state is never allocated.
+            leaves = jax.tree.leaves(tx.init(jax.tree.map(jnp.zeros_like, params)))
+            return [leaves[guards[key]] for key in new]
+
+        if new:
+            for key, leaf in zip(new, jax.jit(initial)(), strict=True):
+                self._records[key], _ = pack(key, leaf, inline_scalar=True)
+            self.notes.append("The checkpoint lacks a guard's state. That guard starts afresh.")
+
     def _add_clocks(self, step: int) -> None:
         """Starts a new stage whose only state is a clock where all the saved clocks stand."""
         clocks = {int(inline_value(r)) for r in self._records.values() if r.get("clock")} or {step}
         for address in self._addresses:
             key = address.keys[0]
-            is_new = address.is_clock and address.form == "whole" and key not in self._records
-            if is_new and len(clocks) == 1:
+            is_clock = (address.is_clock and address.form == "whole") or _counts_calls(key)
+            if is_clock and key not in self._records and len(clocks) == 1:
                 (count,) = clocks
                 self._records[key], _ = pack(key, np.int32(count), inline_scalar=True)
                 self.notes.append(f"The checkpoint has no {key}. It was set to {count}.")

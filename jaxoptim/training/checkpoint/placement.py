@@ -18,6 +18,8 @@ from jaxoptim.training.nnx_glue import Named
 def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
     """The params and the buffers of an NNX module, Linen variables or a tree of parameters."""
     saved = records["params"]
+    params: Tree
+    buffers: Tree
     if isinstance(like, nnx.Module):
         params, buffers, _ = nnx.state(like, Named.of(saved), Named.of(records["buffers"]), ...)
         known = {*saved, *records["buffers"]}
@@ -44,16 +46,6 @@ def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
     return params, buffers
 
 
-def shardings_of(tree: Tree) -> dict[str, Sharding]:
-    """The shardings of those leaves that lie on a mesh of real devices."""
-    found = {name: getattr(leaf, "sharding", None) for name, leaf in named_leaves(tree).items()}
-    return {
-        name: sharding
-        for name, sharding in found.items()
-        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)
-    }
-
-
 def resolve_shardings(shardings: Any, records: Sections) -> dict[str, dict[str, Sharding]]:
     """The shardings that the argument `shardings` gives to params and to buffers, by name."""
     sections = {section: records[section] for section in ("params", "buffers")}
@@ -78,7 +70,7 @@ def resolve_shardings(shardings: Any, records: Sections) -> dict[str, dict[str, 
                 f"shardings names {key!r}, which the checkpoint lacks. {suggestion(key, known)}"
             )
     return {
-        section: {n: given[key] for n in named if (key := nearest_in(n, given)) is not None}
+        section: {n: given[near] for n in named if (near := nearest_in(n, given)) is not None}
         for section, named in sections.items()
     }
 

@@ -15,6 +15,7 @@ from jaxoptim.training.checkpoint.containers import rebuild
 from jaxoptim.training.checkpoint.folder import Directory, Manifest, as_folder, damaged, opened
 from jaxoptim.training.checkpoint.leaves import Sections, abstract, check_width, read_leaves
 from jaxoptim.training.checkpoint.optimizer_state import StatePlan
+from jaxoptim.training.devices import shardings_of
 from jaxoptim.training.run import Run, recipe_and_tx
 
 _Optimizer = tuple[Recipe | None, optax.GradientTransformationExtraArgs]
@@ -83,7 +84,7 @@ def _read(
     placed: dict[str, dict[str, Any]] = {"params": {}, "buffers": {}}
     if like is not None:
         for section, tree in zip(placed, placement.split_like(like, records), strict=True):
-            placed[section] = placement.shardings_of(tree)
+            placed[section] = shardings_of(tree)
             if set(named_leaves(tree)) == set(records[section]):
                 trees[section] = tree
     elif unknown:
