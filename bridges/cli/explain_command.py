@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from bridges.cli.output import complain, print_json, print_table, say
-from bridges.cli.rates import plot, rates_of, telling_steps
+from bridges.cli.rates import other_schedules, plot, rates_of, telling_steps
 from jaxoptim import Group, Recipe
 from jaxoptim.core.data import Data, encode
 from jaxoptim.core.errors import ConfigError
@@ -20,7 +20,7 @@ from jaxoptim.dialects.schema import parse, unquoted, whole
 from jaxoptim.schedules.base import LAST_STEP, Schedule
 
 _Step = Annotated[int, whole(ge=0, le=LAST_STEP)]
-_MOST_GLOBS = 4
+_MOST_NAMES = 4
 _MOST_COLUMNS = 5
 _SHOWN_APART = ("groups", "source", "quirks", "unclaimed")
 _IDENTITY = ("name", "optimizer", "arguments", "params", "source", "within", "optional")
@@ -71,8 +71,11 @@ def explain(
         return
     say(f"{config}: {'a stored recipe' if recipe.source is None else f'a {recipe.source} config'}")
     _print_groups(recipe, owners)
-    _print_rates(steps, rates)
-    _print_list("Around the optimizers", _settings(recipe, _SHOWN_APART))
+    for title, values in {"Learning rate": rates, **other_schedules(recipe, steps)}.items():
+        _print_values(title, steps, values)
+    scaling = ["Multiply the loss by its scale: jaxoptim.scale_loss(loss, state)."]
+    around = _settings(recipe, _SHOWN_APART) + (scaling if recipe.loss_scale else [])
+    _print_list("Around the optimizers", around)
     _print_list("Quirks", [f"- {quirk}" for quirk in recipe.quirks])
 
 
@@ -123,12 +126,12 @@ def _members(group: Group, groups: int) -> str:
         included = [glob for glob in globs if not glob.startswith("!")]
         clauses += [_some(included)] if included else []
         clauses += [f"not {_some(excluded)}"] if excluded else []
-    return "; ".join(clauses) or "none"
+    return "; and ".join(clauses) or "none"
 
 
-def _some(globs: list[str]) -> str:
-    more = f" or {len(globs) - _MOST_GLOBS} more" if len(globs) > _MOST_GLOBS else ""
-    return ", ".join(globs[:_MOST_GLOBS]) + more
+def _some(names: list[str], joint: str = "or") -> str:
+    more = f" {joint} {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def _settings(data: Data, but: tuple[str, ...]) -> list[str]:
@@ -146,19 +149,19 @@ def _brief(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else repr(value)
 
 
-def _print_rates(steps: list[int], rates: Mapping[str, list[float]]) -> None:
+def _print_values(title: str, steps: list[int], values: Mapping[str, list[float]]) -> None:
     sharing: dict[tuple[float, ...], list[str]] = {}
-    for name, curve in rates.items():
+    for name, curve in values.items():
         sharing.setdefault(tuple(curve), []).append(name)
     curves = list(sharing)
     say()
-    say("Learning rates, by calls of update", "bold")
+    say(f"{title}, by calls of update", "bold")
     for first in range(0, len(curves), _MOST_COLUMNS):
         shown = curves[first : first + _MOST_COLUMNS]
         rows = [(step, *(f"{curve[i]:.6g}" for curve in shown)) for i, step in enumerate(steps)]
         if first:
             say()
-        print_table(["Step", *(", ".join(sharing[curve]) for curve in shown)], rows)
+        print_table(["Step", *(_some(sharing[curve], "and") for curve in shown)], rows)
 
 
 def _print_list(title: str, lines: list[str]) -> None:

@@ -18,7 +18,7 @@ from jaxoptim.schedules.stretch import PerEpoch
 
 _LENGTH = re.compile(r"steps?$|iters$|^T_|total|milestones|size|frame|length")
 _ENDLESS = 1000
-_MOST_LABELS = 12
+_MOST_LABELS = 10  # The colours then repeat.
 
 
 def rates_of(recipe: Recipe, group: Group, steps: Sequence[int]) -> list[float]:
@@ -27,10 +27,27 @@ def rates_of(recipe: Recipe, group: Group, steps: Sequence[int]) -> list[float]:
     return np.broadcast_to(alone.rate("", np.asarray(steps)), len(steps)).astype(float).tolist()
 
 
+def other_schedules(recipe: Recipe, steps: Sequence[int]) -> dict[str, dict[str, list[float]]]:
+    """The values of each other scheduled argument, such as a weight decay, by group."""
+    found: dict[str, dict[str, list[float]]] = {}
+    updates = np.asarray(steps) // _calls_per_step(recipe)
+    for group in recipe.groups:
+        for name, held in group.arguments.items():
+            for index, value in enumerate(held) if isinstance(held, tuple) else [(None, held)]:
+                if isinstance(value, Schedule) and name != "lr":
+                    title = name if index is None else f"{name}[{index}]"
+                    found.setdefault(title, {})[group.name] = value(updates).tolist()
+    return found
+
+
+def _calls_per_step(recipe: Recipe) -> int:
+    accumulation = recipe.accumulation
+    return accumulation.every if accumulation and accumulation.schedule_clock == "update" else 1
+
+
 def telling_steps(recipe: Recipe, total_steps: int | None) -> list[int]:
     """The first steps, those where a phase begins, and tenths of the run."""
-    accumulation = recipe.accumulation
-    calls = accumulation.every if accumulation and accumulation.schedule_clock == "update" else 1
+    calls = _calls_per_step(recipe)
     marks = {calls * mark for group in recipe.groups for mark in _marks(group.arguments.values())}
     last = min(total_steps or recipe.total_steps or max(marks, default=0) or _ENDLESS, LAST_STEP)
     turns = sorted(mark for mark in marks if mark <= last)[:20]
@@ -60,7 +77,7 @@ def plot(recipe: Recipe, steps: Sequence[int], title: str, path: pathlib.Path) -
     """Draws each distinct rate curve up to the last of `steps`, in the format of `path`."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 5), layout="constrained")
+    figure = Figure(figsize=(10, 5), layout="constrained")
     suffix, formats = path.suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
     if suffix not in formats.keys() - {"pgf"}:  # That one would hand the labels to TeX.
         raise ConfigError(f"{path}: plots have no format {suffix!r}. {suggestion(suffix, formats)}")
@@ -71,14 +88,19 @@ def plot(recipe: Recipe, steps: Sequence[int], title: str, path: pathlib.Path) -
         curves.setdefault(tuple(rates_of(recipe, group, grid)), []).append(group.name)
     axes = figure.subplots()
     lines = [axes.plot(grid, curve)[0] for curve in curves]
-    labels = [printable(", ".join(names))[:60] for names in curves.values()]
+    labels = [printable(", ".join(names))[:48] for names in curves.values()]
     more = f"{_MOST_LABELS} of {len(lines)} curves" if len(lines) > _MOST_LABELS else None
     legend = figure.legend(
-        lines[:_MOST_LABELS], labels[:_MOST_LABELS], loc="outside right upper", title=more
+        lines[:_MOST_LABELS],
+        labels[:_MOST_LABELS],
+        loc="outside right upper",
+        title=more,
+        fontsize="small",
     )
     for text in (*legend.get_texts(), axes.set_title(printable(title))):
         text.set_parse_math(False)
     axes.set(xlabel="calls of update", ylabel="learning rate")
+    axes.locator_params("x", nbins=6)
     axes.grid(alpha=0.3)
     image = io.BytesIO()
     figure.savefig(image, format=suffix, dpi=120)

@@ -64,7 +64,8 @@ def _text(path: pathlib.Path) -> str:
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff")
     if "\0" in text.rstrip("\0"):
         raise ConfigError("This is a binary file. A config is YAML or JSON text.")
-    return text.rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.rstrip("\0\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\xa0", " ")  # Pasted from a web page, it would join the key beside it.
 
 
 def _parse(text: str, suffix: str) -> Any:
@@ -132,11 +133,13 @@ def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = f"{error.problem} {error.context or ''}".strip()
     if "nesting depth" in problem:  # libyaml's own limit, met while it looks ahead.
         return _TOO_DEEP
+    written = "".join(text.split("\n")[line : line + 1])
     if "constructor for the tag" in problem:
         problem += ". Tags could run code, so write the plain value"
-    elif "\t" in "".join(text.split("\n")[line : line + 1]):
+    elif "\t" in written:
         problem += ". Indent with spaces, not tabs"
-    return f"This is not valid YAML: line {line + 1}, column {column + 1}: {problem}."
+    place = f"line {line + 1}, column {column + 1}, in {written.strip()[:60]!r}"
+    return f"This is not valid YAML: {place}: {problem}."
 
 
 def _measure(text: str) -> None:
@@ -213,4 +216,6 @@ class _Copier:
     def _scalar(self, value: Any, path: KeyPath) -> Any:
         if isinstance(value, str) and "\ufffd" in value[:1000]:
             raise error_at(path, f"holds {value!r:.80}, which is not UTF-8. Save the file as UTF-8")
+        if isinstance(value, int) and value.bit_length() > 1000:
+            raise error_at(path, "is a number beyond any float. Mend it")
         return value

@@ -9,11 +9,8 @@ from typing import Annotated, Any
 from jaxoptim import dialects
 from jaxoptim.core.errors import ConfigError, listing, suggestion
 from jaxoptim.dialects.files import ConfigLike, load_config
-from jaxoptim.dialects.schema import PositiveCount, one_of, parse
+from jaxoptim.dialects.schema import COMMON_FACTS, PositiveCount, one_of, parse
 from jaxoptim.recipe.recipe import Recipe
-
-# These are true of any run, so a caller may pass them without knowing the stack.
-_COMMON_FACTS = ("steps_per_epoch", "total_steps")
 
 
 def read_config(config: ConfigLike, source: str | None = None, **facts: Any) -> Recipe:
@@ -35,7 +32,7 @@ def read_config(config: ConfigLike, source: str | None = None, **facts: Any) -> 
     if source is not None:
         spelt = source.replace("-", "_") if isinstance(source, str) else source
         source = parse(Annotated[str, one_of(*dialects.SOURCES)], spelt, ("source",))
-    for fact in facts.keys() & _COMMON_FACTS:
+    for fact in facts.keys() & COMMON_FACTS:
         facts[fact] = parse(PositiveCount | None, facts[fact], (fact,))
     document = load_config(config)
     try:
@@ -78,6 +75,6 @@ def _is_lone_name(document: Mapping[str, Any]) -> bool:
 
 def _facts_among(known: list[str], facts: Mapping[str, Any], owner: str) -> dict[str, Any]:
     for fact in facts:
-        if fact not in (allowed := [*known, *_COMMON_FACTS]):
+        if fact not in (allowed := [*known, *COMMON_FACTS]):
             raise ConfigError(f"{owner} takes no fact {fact!r}. {suggestion(fact, allowed)}")
     return {fact: value for fact, value in facts.items() if fact in known}

@@ -24,6 +24,8 @@ from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.fields import FieldError
 
 KeyPath: TypeAlias = tuple[str | int, ...]
+COMMON_FACTS = ("steps_per_epoch", "total_steps")
+"""These are true of any run, so a caller may pass them without knowing the stack."""
 _T = TypeVar("_T")
 _NUMERAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf(inity)?|\.?nan)")
 
@@ -66,9 +68,13 @@ def unquoted(value: Any) -> Any:
         return {key: unquoted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [unquoted(item) for item in value]
-    if isinstance(value, str) and _NUMERAL.fullmatch(text := value.strip().lower()):
+    if (
+        isinstance(value, str)
+        and len(value) < 100
+        and _NUMERAL.fullmatch(text := value.strip().lower())
+    ):
         text = text.replace("_", "").replace(".inf", "inf").replace(".nan", "nan")
-        return int(text) if text.lstrip("+-").isdigit() and len(text) < 100 else float(text)
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
     return value
 
 
@@ -83,6 +89,8 @@ def _as_integer(value: Any) -> int:
     number = _as_number(value)
     if abs(number) == math.inf or number != int(number):
         raise ValueError("should be a whole number")
+    if abs(number) >= 2**63:
+        raise ValueError("should be less than 2⁶³")
     return int(number)
 
 
@@ -168,13 +176,13 @@ def parse(schema: Any, value: Any, at: KeyPath = ()) -> Any:
 
 def _path_in(value: Any, problem: Any) -> KeyPath:
     """pydantic's location without the labels that it gives to the members of a union."""
-    path = []
-    for key in problem["loc"]:
+    path, missing = [], problem["type"] == "missing"
+    for key in problem["loc"][:-1] if missing else problem["loc"]:
         in_list = isinstance(value, list | tuple) and isinstance(key, int) and key < len(value)
         if in_list or (isinstance(value, Mapping) and key in value):
             path.append(key)
             value = value[key]
-    if problem["type"] == "missing":
+    if missing:
         path.append(problem["loc"][-1])
     if isinstance(cause := problem.get("ctx", {}).get("error"), _UnknownKeyError):
         path.append(cause.key)
@@ -208,8 +216,8 @@ def located(*path: str | int) -> Iterator[None]:
 def require_fact(value: _T | None, fact: str, needed_by: KeyPath) -> _T:
     """`value`, or the error that asks for the fact which the key at `needed_by` depends on."""
     if value is None:
-        flag = fact.replace("_", "-")
-        way_out = f"Pass {fact}=... (on the command line, --{flag})"
+        flag = f"--{fact.replace('_', '-')}" if fact in COMMON_FACTS else f"--fact {fact}=..."
+        way_out = f"Pass {fact}=... (on the command line, {flag})"
         raise error_at(needed_by, f"depends on {fact}, which only the run knows. {way_out}")
     return value
 

@@ -137,7 +137,7 @@ class Placeholder(Schedule, kind="cerebras_lambda"):
     lr: NonNegativeNumber
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        return self.lr**2 / 30 * as_float(t, xp) * power(0.95, t, xp)
+        return self.lr * self.lr / 30 * as_float(t, xp) * power(0.95, t, xp)
 
 
 @dataclasses.dataclass(frozen=True)

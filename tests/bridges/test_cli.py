@@ -64,7 +64,7 @@ def test_explain_shows_groups_rates_and_quirks_as_text(run, config, tmp_path):
     assert "\x1b" not in out
     assert ["50", "0.25", "0.002"] in [line.split() for line in out.splitlines()]
     assert "max_norm=1.5" in out
-    assert "- NAdam counts" in out
+    assert "- Kept: NAdam counts" in out
     assert err == "Warning: optimizer.NAdam.log_summaries is not used.\n"
     assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
 
@@ -78,6 +78,16 @@ def test_explain_as_json(run, config):
     assert rates == {HOSTILE: [0, 0.05], "default": [0.002, 0.002]}
     assert document["parameters"] == {"body.w": "default"}
     assert len(document["quirks"]) == 2
+
+
+def test_explain_shows_a_scheduled_weight_decay(run, tmp_path):
+    path = tmp_path / "decay.yaml"
+    ramp = "LinearWD: {initial_val: 0, end_val: 0.4, total_iters: 10}"
+    path.write_text(
+        f"{{optimizer: {{AdamW: }}, schedulers: [{ramp}], loop: {{grad_accum_steps: 2}}}}"
+    )
+    table = run("explain", path)[1].partition("weight_decay, by calls of update")[2]
+    assert ["10", "0.2"] in [line.split() for line in table.splitlines()]
 
 
 def test_explain_takes_facts(run, tmp_path):

@@ -289,6 +289,7 @@ def scheduled(schedulers, arguments=""):
     ("text", "message"),
     [
         ("optimizer_type: Lamp", "optimizer_type has the unknown name 'Lamp'. Did you mean 'Lamb'"),
+        ("optimizer_type:", "optimizer_type is empty"),
         ("optimizer: {AdmW: {}}", "Did you mean 'AdamW'"),
         ("optimizer: {optimiser_type: Adam, a: 1}", "Is 'optimiser_type' meant for it?"),
         ("{optimizer_type: Adafactor, relative_step: true}", "relative_step can only be False"),

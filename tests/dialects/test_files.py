@@ -55,6 +55,7 @@ def as_json(write):
         CLEAN.replace("AdamW", "ADAMW").replace("Linear", "linearLR"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\xa0"),
         *(CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-be", "utf-16-le", "utf-32")),
         f"---\n{CLEAN}---\n",
         CLEAN.removeprefix("optimizer:\n"),
@@ -158,6 +159,27 @@ def test_common_facts_may_be_given_to_any_stack():
     assert jaxoptim.read_config(config, "Cerebras", steps_per_epoch=3) == jaxoptim.read_config(
         config
     )
+
+
+@pytest.mark.parametrize(
+    ("section", "source"),
+    [
+        ({"Adam": {"lr": 0.1}}, "cerebras"),
+        ({"adam": {"lr": 0.1}}, "recap"),
+        ({"optimizer": {"adam": {"lr": 0.1}}, "precision": {}}, "cerebras"),
+        ({"optimizer": "adam", "lr": 0.1}, "emmental"),
+        ({"name": "Adam", "lr": 0.1}, "slm_lab"),
+        (argparse.Namespace(optim="adam", learning_rate=0.1), "consistency"),
+    ],
+)
+def test_the_stack_is_detected(section, source):
+    recipe = jaxoptim.read_config(section)
+    assert (recipe.source, recipe.rate("w", 0)) == (source, 0.1)
+
+
+def test_keys_of_two_stacks_need_a_choice():
+    with pytest.raises(ConfigError, match=r"keys of 'cerebras', 'consistency'\. Choose one"):
+        jaxoptim.read_config({"optimizer_type": "SGD", "optim": "adam"})
 
 
 @pytest.mark.filterwarnings("ignore::jaxoptim.dialects.schema.UnusedKeyWarning")

@@ -77,7 +77,7 @@ def translate(
 def _recipe(setup: forms.Setup, made: Sequence[Group]) -> Recipe:
     scheduled = any(not scheduler.of_decay for scheduler in setup.schedulers)
     met = quirks.of_optimizer(setup.optimizer.entry.name, setup.optimizer.values, scheduled)
-    unique = list(dict.fromkeys(met + setup.quirks))
+    unique = [quirks.labelled(quirk) for quirk in dict.fromkeys(met + setup.quirks)]
     return Recipe(made, source="cerebras", quirks=unique, **setup.settings)
 
 

@@ -37,6 +37,8 @@ class Keys:
 
     def missing(self, name: str, why: str = "") -> ConfigError:
         """The error for a key that is needed, which points at a misspelling of it."""
+        if name.lower() in self._left:
+            return error_at((*self.at, name), f"is empty{why}. Give it a value")
         near = suggestion(name, (key for key, _ in self._left.values()))
         way_out = f"{near[:-1].replace('Did you mean', 'Is')} meant for it?"
         complaint = f"is missing{why}. {way_out if near.startswith('Did') else 'Add it'}"
@@ -88,11 +90,11 @@ def take_arguments(
                     arguments.values[name] = values
                     arguments.keys.update({f"{name}[{i}]": part for i, part in enumerate(parts)})
                 break
-        else:
-            keys.take(name)
     for name in names:
-        if name not in arguments.values and _default(entry, name) is inspect.Parameter.empty:
-            raise keys.missing(name, f", and {entry.name} needs it")
+        if name not in arguments.values:
+            if _default(entry, name) is inspect.Parameter.empty:
+                raise keys.missing(name, f", and {entry.name} needs it")
+            keys.take(name)  # It is absent, or null for the default.
     return arguments
 
 

@@ -83,8 +83,9 @@ class _Tag(Section):
 
 def is_flat(config: Mapping[str, Any]) -> bool:
     """Whether `config` is, or holds, an optimizer section in the old form."""
-    sections = (config, config.get("optimizer"))
-    return any(isinstance(s, Mapping) and "optimizer_type" in map(_lower, s) for s in sections)
+    own = {"optimizer_type", "max_gradient_norm", "loss_scaling_factor"}
+    sections = (s for s in (config, config.get("optimizer")) if isinstance(s, Mapping))
+    return any(own.intersection(map(_lower, section)) for section in sections)
 
 
 def is_trainer(config: Mapping[str, Any]) -> bool:

@@ -12,6 +12,8 @@ from jaxoptim.dialects.schema import error_at, spell
 from jaxoptim.recipe.group import Group
 from jaxoptim.schedules import scaled
 
+_MOST_GROUPS = 1000
+
 
 class Part(NamedTuple):
     """The parameters that match every list of globs in `clauses`, and what they get."""
@@ -73,6 +75,10 @@ def _by_scheduler(setup: Setup, of_decay: bool, rest: list[Part]) -> list[Part]:
 def make_groups(setup: Setup, exempt: tuple[str, ...]) -> list[Group]:
     """A group for each combination of a rate, a decay and a factor. Some may stay empty."""
     name, arguments = setup.optimizer.entry.name, setup.optimizer.values
+    of_decay = sum(scheduler.of_decay for scheduler in setup.schedulers)
+    if (len(setup.schedulers) - of_decay + 1) * (of_decay + 1) > _MOST_GROUPS:
+        complaint = f"would make more than {_MOST_GROUPS:,} groups. Let tags share schedulers"
+        raise error_at(setup.schedulers[-1].at[:-2], complaint)
     decay = arguments.get("weight_decay")
     undriven = [Part("", (), decay)]
     if decay and name == "Adam" and not setup.flat:
@@ -124,5 +130,5 @@ def make_group(
             arguments[key] = scaled(value.schedule, factor) if adjusted else value.schedule
         elif value is not None:
             arguments[key] = value
-    globs, *within = clauses or [None]
+    globs, within = clauses[0] if clauses else None, clauses[1:]
     return Group(title, name, arguments, globs, "cerebras", within=within, optional=bool(clauses))

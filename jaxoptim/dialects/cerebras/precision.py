@@ -53,11 +53,11 @@ class Precision(Section):
             return clipping
         if self.fp16_type != "float16":
             skips = self.fp16_type == "cbfloat16"
-            quirks.append(odd.CBFLOAT16 if skips else odd.BFLOAT16)
+            quirks += [odd.CBFLOAT16, odd.SKIP_ADVANCES] if skips else [odd.BFLOAT16]
             return clipping | {"skip_nonfinite": skips}
         if factor != "dynamic":
             return clipping | {"loss_scale": LossScale.static(factor)}
-        quirks += [odd.SLOW_GROWTH, odd.NO_TOLERANCE] if flat else [odd.SLOW_GROWTH]
+        quirks += [odd.SLOW_GROWTH, odd.SKIP_ADVANCES, *([odd.NO_TOLERANCE] if flat else [])]
         return clipping | {"loss_scale": self._dynamic(at)}
 
     def _dynamic(self, at: KeyPath) -> LossScale:

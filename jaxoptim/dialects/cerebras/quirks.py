@@ -25,10 +25,17 @@ CBFLOAT16 = (
     "scaled; a step with a non-finite gradient is still skipped."
 )
 SLOW_GROWTH = "The loss scale doubles after steps_per_increase + 1 finite steps."
+SKIP_ADVANCES = "A skipped step advances the schedules. On Cerebras hardware it holds them back."
 NO_TOLERANCE = (
     "Every overflow halves the loss scale, as in the trainer. The flat form's release tolerated "
     "overflows in up to 5% of steps."
 )
+
+
+def labelled(quirk: str) -> str:
+    """`quirk`, after a word on whether the numbers are Cerebras' own."""
+    differs = quirk in (MUP, CBFLOAT16, NO_TOLERANCE, SKIP_ADVANCES)
+    return f"{'Differs' if differs else 'Kept'}: {quirk}"
 
 
 def default_rate(rate: float) -> str:
