@@ -39,7 +39,7 @@ def _twins(stem: str, suffix: str = "LR", **renamed: str) -> Callable[[_Factory]
             spelling: dict[str, Any] = {
                 _SPELLINGS[p][twin]: p for p in parameters if p in _SPELLINGS
             }
-            SCHEDULES.register("cerebras", name, **spelling | renamed)(factory)
+            SCHEDULES.register("cerebras", name, fixed=None, **spelling, **renamed)(factory)
         return factory
 
     return enter
