@@ -71,10 +71,10 @@ def read_target(like: Any) -> Target:
     """Splits an NNX module, Linen variables or a tree of parameters into params and buffers."""
     if isinstance(like, nnx.Module | nnx.State):
         state = like if isinstance(like, nnx.State) else nnx.state(like)
-        params, statistics, _ = nnx.filter_state(state, nnx.Param, nnx.BatchStat, ...)
+        params, running, _ = nnx.filter_state(state, nnx.Param, nnx.BatchStat, ...)
         buffers = nnx.filter_state(state, nnx.Not(nnx.Any(nnx.Param, nnx.RngState)))
         modules = nnx.iter_modules(like) if isinstance(like, nnx.Module) else ()
-        target = _target(params, buffers, set(named_leaves(statistics)), in_collections=False)
+        target = _target(params, buffers, set(named_leaves(running)), in_collections=False)
         return dataclasses.replace(target, layers={_dotted(path): m for path, m in modules})
     if not isinstance(like, Mapping):
         raise MigrationError(

@@ -16,6 +16,8 @@ from bridges.clock import position_of
 from bridges.export.contents import Contents
 from bridges.plateaus import read_plateau
 from jaxoptim.core.errors import MigrationError
+from jaxoptim.schedules.compose import Product, Sequential
+from jaxoptim.schedules.stretch import PerEpoch, Scaled
 
 
 def family(scheduler: Any) -> Iterator[Any]:
@@ -25,14 +27,50 @@ def family(scheduler: Any) -> Iterator[Any]:
         yield from family(child)
 
 
-def move_to(optimizer: Any, schedulers: Sequence[Any], position: int, uncounted: int) -> None:
+def rebase(schedulers: Sequence[Any], index: int, group: dict[str, Any], rate: Any) -> bool:
+    """Gives a group the rate from which the run's schedule starts. Says whether that is news."""
+    members = [each for scheduler in schedulers for each in family(scheduler)]
+    bases = set(_base_rates(rate))
+    # The cyclic ones take their rates from their own arguments.
+    plain = all(
+        type(each).__module__ == lrs.__name__
+        and not isinstance(each, lrs.CyclicLR | lrs.OneCycleLR)
+        for each in members
+    )
+    if not (members and plain and len(bases) == 1) or torch.is_tensor(group["initial_lr"]):
+        return False
+    if (base := bases.pop()) == group["initial_lr"]:
+        return False
+    group["initial_lr"] = base
+    for each in members:
+        if hasattr(each, "base_lrs"):
+            each.base_lrs[index] = base
+    return True
+
+
+def _base_rates(schedule: Any) -> list[float]:
+    match schedule:
+        case Product():  # Its other parts are bare factors.
+            return _base_rates(schedule.schedules[0])
+        case Sequential():
+            return [rate for part in schedule.schedules for rate in _base_rates(part)]
+        case Scaled():  # LambdaLR, or else a change by hand.
+            return _base_rates(schedule.schedule) or [schedule.factor]
+        case PerEpoch():
+            return _base_rates(schedule.schedule)
+    return [schedule.lr] if hasattr(schedule, "lr") else []
+
+
+def move_to(
+    optimizer: Any, schedulers: Sequence[Any], position: int, uncounted: int, *, afresh: bool
+) -> None:
     """Steps the schedulers to `position`. One that keeps no count stands at `uncounted`."""
     starts = [uncounted if (known := position_of(each)) is None else known for each in schedulers]
     names = " with ".join(type(scheduler).__name__ for scheduler in schedulers)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch would warn that the optimizer never steps.
-            if any(start > position for start in starts):
+            if afresh or any(start > position for start in starts):
                 _reset_rates(optimizer)
                 for scheduler in schedulers:
                     _rewind(scheduler)

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from bridges.classes import entry_of
 from bridges.clock import position_of
 from bridges.export.contents import Contents
-from bridges.export.positions import family, move_to, restore_patience
+from bridges.export.positions import family, move_to, rebase, restore_patience
 from bridges.export.states import Places, trained_places
 from bridges.groups import plain, read_arguments
 from bridges.replay import ReplayError, replay
@@ -66,7 +66,8 @@ def restore_settings(
     def arrive(uncounted: int) -> None:
         for each in wanted:
             _write(each, {k: v for k, v in each.arguments.items() if not _varies(v)}, step)
-        move_to(optimizer, stepped, step // every, uncounted)
+        news = [rebase(stepped, w.index, w.group, w.arguments.get("lr")) for w in wanted]
+        move_to(optimizer, stepped, step // every, uncounted, afresh=any(news))
         for each in wanted:
             _write(each, each.arguments, step)
         if stepped:

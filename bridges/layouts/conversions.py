@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -17,7 +18,8 @@ Function: TypeAlias = Callable[[Array], Any]
 Convert: TypeAlias = Mapping[str, str | Function]
 """By torch name or glob: one of `LAYOUTS`, or a function that rearranges a NumPy array."""
 
-LAYOUTS = ("same", "kernel", "flipped")
+LAYOUTS = ("same", "kernel", "flipped", "flattened:<channels>")
+_LAYOUT = re.compile(r"same|kernel|flipped|flattened:[1-9]\d*")
 THIRDS = ("query", "key", "value")
 
 
@@ -27,7 +29,7 @@ def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[s
         raise MigrationError("convert= should map torch names or globs to layouts or functions.")
     found: dict[str, Any] = {}
     for glob, conversion in (convert or {}).items():
-        if not callable(conversion) and conversion not in LAYOUTS:
+        if not callable(conversion) and not _LAYOUT.fullmatch(str(conversion)):
             raise MigrationError(
                 f"convert gives {glob!r} the layout {conversion!r}. Use a function, or one of "
                 f"{LAYOUTS}."
@@ -45,6 +47,11 @@ def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[s
 
 def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | None:
     """The place that a layout gives a tensor in a leaf of this shape, if it fits."""
+    if (channels := _channels(layout)) and (len(source) != 2 or source[1] % channels):
+        raise MigrationError(
+            f"{layout!r} is for a Linear whose inputs are a multiple of {channels}, but {name!r} "
+            f"has shape {source} in torch. Give the channels of the convolution before it."
+        )
     arrange, axes, arranged = _recipe(layout, source, shape)
     if math.prod(source) == math.prod(shape) == 1 and arranged != shape:
         return Place(name, layout, source, shape, arrange, tuple(range(len(shape))))
@@ -61,6 +68,8 @@ def expected_shape(layout: str, source: Shape, shape: Shape) -> Shape:
 def _recipe(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequence[Any], Shape]:
     """A function that gives a view, where torch's axes then lie, and the shape of the result."""
     rank = len(source)
+    if channels := _channels(layout):  # torch flattens channels first, and Flax last.
+        return lambda array: array.reshape(len(array), channels, -1).T, (1, 0), source[::-1]
     if layout == "flipped" and rank > 2:
         groups = shape[-1] // source[1] if shape and source[1] else 1
         groups = groups if groups and source[0] % groups == 0 else 1
@@ -74,6 +83,10 @@ def _recipe(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequenc
         arranged = tuple((length, *source[1:])[axis] for axis in order)
         return lambda array: array[rows].transpose(order), axes, arranged
     return lambda array: array.transpose(order), axes, tuple(source[axis] for axis in order)
+
+
+def _channels(layout: str) -> int:
+    return int(layout.partition(":")[2] or 0)
 
 
 def _flip(groups: int, array: Array) -> Array:

@@ -1,6 +1,7 @@
 """Finds the settings in which a Flax layer may differ from the torch layer that fills it."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -28,11 +29,30 @@ def default_notes(
             use = weight.uses[0]
             for sentence in _differences(use, place, target.layers.get(module)):
                 found[sentence][use.name.rpartition(".")[0] or "the model"] = None
-    return [f"{sentence}: {listing(modules)}." for sentence, modules in found.items()]
+    notes = [f"{sentence}: {listing(modules)}." for sentence, modules in found.items()]
+    return [*notes, *_flattening(weights, places)]
+
+
+def _flattening(weights: Sequence[Weight], places: Mapping[str, Sequence[Place]]) -> Iterator[str]:
+    """A sentence for each Linear that may read a convolution's flattened output."""
+    kernels = [(w, p) for w in weights for p in places[w.name][:1] if p.layout != "same"]
+    matrices = [(weight, place) for weight, place in kernels if len(weight.shape) > 1]
+    for (before, window), (weight, place) in itertools.pairwise(matrices):
+        if len(before.shape) > 2 and len(weight.shape) == 2 and place.layout == "kernel":
+            channels, inputs = window.shape[-1], weight.shape[1]
+            if 1 < channels < inputs and inputs % channels == 0:
+                yield (
+                    f"{weight.name!r} may read the flattened output of {before.name!r}, which is "
+                    "(channel, y, x) in torch but (y, x, channel) in Flax. Unless the Flax model "
+                    "moves the channels first, its outputs are wrong: pass "
+                    f"convert={{{weight.name!r}: 'flattened:{channels}'}}."
+                )
 
 
 def _differences(use: Use, place: Place, ours: Any) -> Iterator[str]:
     theirs, leaf = use.module, place.name.rpartition(".")[2]
+    if leaf == "weight" and use.layer == "linear" and place.layout == "same":
+        yield "A leaf named weight keeps torch's (out, in), unless convert= says 'kernel'"
     if leaf == "scale" or (leaf == "var" and use.layer == "norm"):
         yield from _epsilon(theirs, ours if isinstance(ours, _NORMS) else None)
     if leaf == "var" and place.is_buffer:

@@ -28,11 +28,17 @@ def settle(
 ) -> dict[str, tuple[Place, ...]]:
     """One choice for each weight. Whatever is not certain is in the notes."""
     seen = _layouts_seen(choices)
+    certain = collections.defaultdict(set)
+    for weight, ((place, *_), *others) in choices.items():
+        if not others and len(weight.shape) > 1 and weight.uses[0].layer != "embedding":
+            certain[_leaf(place)].add(place.layout)
     settled, assumed = {}, collections.defaultdict(list)
     for weight, ways in choices.items():
         by_layout = {places[0].layout: places for places in ways}
         layout, reason = ways[0][0].layout, None
-        if len(ways) > 1 and len(weight.shape) > 2:
+        if len(ways) > 1 and max(weight.shape) > 1 and _leaf(ways[0][0]) != "kernel":
+            layout, reason = _namesakes(weight, by_layout, certain[_leaf(ways[0][0])])
+        elif len(ways) > 1 and len(weight.shape) > 2:
             layout, reason = _window(weight, ways[0][0], target)
         elif len(ways) > 1 and max(weight.shape) > 1:
             layout, reason = _matrix(weight, seen)
@@ -43,11 +49,27 @@ def settle(
     return settled
 
 
+def _leaf(place: Place) -> str:
+    return place.name.rpartition(".")[2]
+
+
+def _namesakes(weight: Weight, fitting: Mapping[str, object], seen: set[str]) -> tuple[str, str]:
+    """The layout of a leaf that Flax did not name, going by the other leaves of that name."""
+    if len(seen) != 1 or not seen <= set(fitting):
+        raise MigrationError(
+            f"{weight.name!r} fits its leaf in the layouts {list(fitting)}, and the leaf's name "
+            f"does not say which. Pass convert={{{weight.name!r}: 'kernel'}} for Flax's (in, out) "
+            "or 'same' for torch's."
+        )
+    (layout,) = seen
+    return layout, f"These are assumed to have the layout {layout!r}, as leaves of their name have"
+
+
 def _layouts_seen(choices: Mapping[Weight, Choices]) -> dict[str, set[str]]:
     """For each module, the layouts of the kernels beneath it whose shapes left no doubt."""
     seen = collections.defaultdict(set)
     for weight, ((place, *_), *others) in choices.items():
-        is_kernel = len(weight.shape) == 2 and place.name.rpartition(".")[2] == "kernel"
+        is_kernel = len(weight.shape) == 2 and _leaf(place) == "kernel"
         if is_kernel and not others and place.layout in _MATRICES and not weight.has_known_layer:
             for module in lineage(weight.name):
                 seen[module].add(place.layout)

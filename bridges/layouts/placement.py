@@ -42,7 +42,7 @@ def place_weights(
     if like is None:
         if rename is not None or convert is not None:
             raise MigrationError("rename= and convert= map weights onto like=. Pass that too.")
-        places = {weight.name: (_own_place(weight),) for weight in weights}
+        places: Places = {weight.name: (_own_place(weight),) for weight in weights}
         return Placement(places, *_moved(weights, places), {})
     target = read_target(like)
     places = _on_leaves(match(weights, target, rename, _converted(convert, weights), notes), target)

@@ -64,6 +64,10 @@ def options(use: Use, name: str, ndim: int) -> Iterator[Option]:
 
     if use.name.rpartition(".")[2] == "kernel":  # The model's author has laid it out.
         kernel = _SAME
+    if leaf not in ("weight", *_LEAVES["weight"]) and use.name.rpartition(".")[2] == "weight":
+        # Under a name of the user's own, only its shape tells how the weight is laid out.
+        either = _SAME if ndim < 2 or use.layer in ("embedding", "norm") else (*kernel, "same")
+        yield {name: tuple(dict.fromkeys(either))}
     aliases = [module.removesuffix("out_proj.") + "out."] * module.endswith("out_proj.")
     for prefix in (module, *aliases):
         for flax_leaf in (leaf, *_LEAVES.get(leaf, ())):

@@ -31,7 +31,7 @@ def split_notes(places: Mapping[str, Sequence[Place]], state: Any) -> list[str]:
     ]
 
 
-def _rules(base: type[Rule]) -> Iterator[type[Rule]]:
+def _rules(base: Any) -> Iterator[type[Rule]]:
     for rule in base.__subclasses__():
         if hasattr(rule, "name"):
             yield rule

@@ -120,7 +120,7 @@ def decaying(optimizer):
 
 
 @every_torch_optimizer
-@pytest.mark.parametrize(("steps", "dtype"), [(0, None), (7, None), slow(7, torch.bfloat16)])
+@pytest.mark.parametrize(("steps", "dtype"), [slow(0, None), (7, None), slow(7, torch.bfloat16)])
 def test_there_and_back_is_bit_exact(name, steps, dtype):
     if name == "LBFGS":
         pytest.skip("It has one group and a closure; see below.")
@@ -218,7 +218,7 @@ class Wobble:
     [
         (lambda o: lrs.OneCycleLR(o, 0.1, 12), dict(steps_per_epoch=4)),
         slow(lambda o: lrs.LambdaLR(o, lambda t: min(1.0, t / 20)), dict(total_steps=30)),
-        (Wobble, dict(total_steps=30)),
+        slow(Wobble, dict(total_steps=30)),
         (lambda o: lrs.ReduceLROnPlateau(o, "max", 0.5, 1, cooldown=1, min_lr=[0.01, 0]), {}),
     ],
 )
@@ -245,6 +245,21 @@ def test_settings_and_a_rate_changed_by_hand_come_back():
     fresh = Session("Adam", lambda o: lrs.StepLR(o, 4), seed=1)
     bridges.to_torch(bridges.from_torch(*source.train(5, 6).objects), *fresh.objects)
     assert_identical(fresh.train(6, 12).state(), source.train(6, 12).state())
+
+
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [
+        lambda o: lrs.CosineAnnealingLR(o, 9),
+        lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o), lrs.StepLR(o, 2)], [3]),
+        lambda o: lrs.ChainedScheduler([lrs.LinearLR(o), lrs.StepLR(o, 2)]),
+        lambda o: lrs.LambdaLR(o, lambda t: 0.9**t),
+    ],
+)
+def test_a_scheduler_that_was_built_on_another_rate_gets_the_runs(make_scheduler):
+    source, fresh = Session("SGD", make_scheduler).train(0, 6), Session("SGD", make_scheduler, lr=1)
+    bridges.to_torch(bridges.from_torch(*source.objects), *fresh.objects)
+    assert_identical(fresh.state(), source.state())
 
 
 def test_the_state_dicts_load_and_share_nothing(tmp_path):
@@ -322,6 +337,19 @@ def test_a_transformation_built_by_hand_goes_to_torch(x64):
     with pytest.raises(MigrationError, match="none of jaxoptim's optimizers"):
         bridges.to_torch(stock, model, optimizer)
     assert list(bridges.to_torch(stock, model)) == ["model"]
+
+
+def test_a_plateau_built_by_hand_cuts_torchs_rate_once():
+    model = torch.nn.ParameterDict({"w": torch.ones(2)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = lrs.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+    tx = jaxoptim.reduce_on_plateau(jaxoptim.sgd(0.1), factor=0.5, patience=0)
+    state = tx.init(params := {"w": jnp.ones(2)})
+    for _ in range(3):
+        params, state = jaxoptim.step(tx, params, state, params, value=1.0)
+    for _ in range(2):
+        bridges.to_torch(jaxoptim.Run(params, {}, tx, state, 3), model, optimizer, scheduler)
+        assert (optimizer.param_groups[0]["lr"], scheduler.best) == (0.025, 1.0)
 
 
 def one_group(session):

@@ -156,10 +156,9 @@ def assert_same_curve(theirs, ours, window, name, rel=1e-6, **options):
         *(
             pytest.param(each, "Adafactor", marks=pytest.mark.slow)
             for each in LAYERS
-            if each not in ("packed", "transposed_grouped")
+            if each != "packed"
         ),
         ("packed", "SGD"),
-        ("transposed_grouped", "Adafactor"),
     ],
 )
 def test_a_layer_goes_on_in_flax_and_comes_back(layer, name):
@@ -250,6 +249,7 @@ def channels_last(weight):
     return weight.reshape(5, 2, 3).transpose(2, 1, 0).reshape(6, 5)
 
 
+@pytest.mark.slow
 def test_a_function_converts_a_weight_with_its_slots_and_is_undone():
     theirs, convert = Flattening(), {"head.weight": channels_last}
     run = assert_same_curve(theirs, FlaxFlattening(), (4,), "Adafactor", convert=convert)
@@ -257,6 +257,32 @@ def test_a_function_converts_a_weight_with_its_slots_and_is_undone():
         bridges.to_torch(run, theirs)
 
 
+def test_a_linear_after_a_flatten_is_noted_and_has_a_layout_of_its_own():
+    convert = {"head.weight": "flattened:2"}
+    assert has_note(migrate(Flattening(), FlaxFlattening()), re.escape(f"convert={convert}"))
+    run = assert_same_curve(Flattening(), FlaxFlattening(), (4,), "Adafactor", convert=convert)
+    assert not has_note(run, "flattened")
+
+
+def test_a_leaf_under_the_users_own_name_is_not_copied_in_silence():
+    theirs = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 3, bias=False))
+    like, rename = {"0": {"w": np.zeros((2, 2))}}, {"0.weight": "0.w"}
+    with pytest.raises(MigrationError, match="the leaf's name does not say which"):
+        migrate(theirs[:1], like, rename=rename)
+    like, rename = like | {"1": {"w": np.zeros((2, 3))}}, rename | {"1.weight": "1.w"}
+    run = migrate(theirs, like, rename=rename)
+    np.testing.assert_array_equal(run.params["0"]["w"], theirs[0].weight.data.T)
+    assert has_note(run, "assumed to have the layout 'kernel'.*'0.weight'")
+    assert has_note(migrate(theirs[0], {"weight": np.zeros((2, 2))}), "keeps torch's")
+
+
+def test_a_weight_renamed_to_kernel_is_still_converted():
+    theirs, ours, _ = LAYERS["transposed"]()
+    renamed = migrate(theirs, ours, rename={"weight": "kernel"})
+    jax.tree.map(np.testing.assert_array_equal, renamed.params, migrate(theirs, ours).params)
+
+
+@pytest.mark.slow
 def test_a_function_may_split_a_weight():
     class Theirs(nn.Module):
         def __init__(self):
@@ -290,6 +316,7 @@ def test_a_function_may_split_a_weight():
         ({"head.weight": lambda w: {"nowhere": w}}, "no place for 'nowhere'"),
         ({"head.wieght": "same"}, "Did you mean 'head.weight'"),
         ({"head.weight": "transposed"}, "Use a function"),
+        ({"head.weight": "flattened:4"}, "a multiple of 4"),
         ({"head.weight": "same"}, r"should be \(5, 6\)"),
         ({"*.weight": "kernel", "head.*": "same"}, "two entries"),
     ],

@@ -92,7 +92,9 @@ def torch_run(name):
     return model, optimizers, advance
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+@pytest.mark.parametrize(
+    "name", ["AdamW", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Adafactor", "Muon"))]
+)
 def test_an_nnx_model_stays_on_the_loss_curve(name):
     theirs, optimizers, torch_step = torch_run(name)
     run = bridges.from_torch(theirs, optimizers, like=nnx.eval_shape(NnxNet), max_norm=0.5)
@@ -113,7 +115,7 @@ def test_an_nnx_model_stays_on_the_loss_curve(name):
         )
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Adafactor"])
+@pytest.mark.parametrize("name", [pytest.param("AdamW", marks=pytest.mark.slow), "Adafactor"])
 def test_a_linen_model_stays_on_the_loss_curve(name):
     theirs, optimizers, torch_step = torch_run(name)
     like = jax.eval_shape(LinenNet().init, jax.random.key(0), *batch(0)[:2])

@@ -1,7 +1,10 @@
 """all-MiniLM-L6-v2 leaves the Hugging Face Trainer part-way, and goes on in Flax."""
 
+import dataclasses
 import itertools
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -69,11 +72,22 @@ def test_minilm_stays_on_the_trainers_loss_curve(tmp_path):
 
     model = nnx.eval_shape(lambda: Classifier(Config.read(folder), nnx.Rngs(0)))
     run = bridges.load(folder, like=model, rename=flax_name)
-    optimizer = run.nnx_optimizer(model)
-    losses = [float(train_step(model, optimizer, batch)) for batch in batches]
+
+    def go_on(state, steps):
+        params, state = jax.tree.map(jnp.copy, (run.params, state))  # The steps donate them.
+        optimizer = dataclasses.replace(run, params=params, opt_state=state).nnx_optimizer(model)
+        return [float(train_step(model, optimizer, batch)) for batch in batches[:steps]]
+
+    losses = go_on(run.opt_state, FURTHER)
+    # The control shows that the test can tell: it keeps the counts and forgets the moments.
+    forgetful = go_on(
+        jax.tree.map(lambda x: x * 0 if x.ndim and x.dtype.kind == "f" else x, run.opt_state), 10
+    )
+    control = np.abs(np.subtract(forgetful, expected[:10])).max()
 
     gap = np.abs(np.subtract(losses, expected)).max()
     print(f"Loss {expected[0]:.3f} to {expected[-1]:.3f}; the largest gap is {gap:.1e}.")
+    print(f"Without the moments it is {control:.1e} within 10 steps.")
     assert (run.step, len(losses)) == (SAVED_AT, FURTHER)
     assert np.ptp(expected) > 0.1  # A flat curve would prove nothing.
-    assert gap < 1e-3
+    assert gap < 1e-3 < control
