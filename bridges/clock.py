@@ -53,8 +53,23 @@ def position_of(scheduler: Any) -> int | None:
     """How often a scheduler has been stepped, if it says."""
     if type(scheduler) is torch.optim.lr_scheduler.ChainedScheduler:
         return position_of(scheduler._schedulers[0])
+    if _is_stepped_by_fractions(scheduler):
+        raise MigrationError(
+            "CosineAnnealingWarmRestarts was stepped by fractions of an epoch, and does not record "
+            "how many updates make one. Its smooth equal is jaxoptim.schedules."
+            "cosine_annealing_warm_restarts(lr, T_0 * steps_per_epoch, ...): use that in recipe= "
+            "for bridges.load, or give from_torch a scheduler with that T_0 and a plain step()."
+        )
     position = getattr(scheduler, "last_epoch", None)
     return int(position) if isinstance(position, torch.Tensor) else position
+
+
+def _is_stepped_by_fractions(scheduler: Any) -> bool:
+    if not isinstance(scheduler, torch.optim.lr_scheduler.CosineAnnealingWarmRestarts):
+        return False
+    # With a T_mult above 1, torch turns even a whole epoch into a float.
+    elapsed: Any = scheduler.T_cur
+    return isinstance(elapsed, float) and (scheduler.T_mult == 1 or not elapsed.is_integer())
 
 
 def read_clock(
@@ -104,6 +119,11 @@ def _reconcile(
         raise MigrationError(
             f"{facts}. If it steps once an epoch, pass steps_per_epoch=. If it steps after every "
             "update and was only attached late, pass steps_per_epoch=1."
+        )
+    elif not insist and position >= 2 * max(updates, 1):
+        raise MigrationError(
+            f"{facts}. If it steps after each micro-batch, pass accumulate=jaxoptim.Accumulation("
+            f"n, schedule_clock='call'). If the updates were only skipped, pass step={position}."
         )
     elif insist or (every or 1) > 1:
         raise MigrationError(

@@ -1,5 +1,6 @@
 """Translates torch's schedulers into closed forms."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,6 +30,9 @@ _PLAIN = (
 # or share keys of the group with their neighbours.
 _RESTARTING = (*_PLAIN, lrs.MultiStepLR, lrs.LambdaLR)
 
+# These only multiply the rate that they find, so they also drive a group that is added later.
+_MULTIPLYING = (lrs.StepLR, lrs.MultiStepLR, lrs.ExponentialLR, lrs.PolynomialLR)
+
 
 class NoClosedFormError(Exception):
     """Its message says why the scheduler has to be listed step by step."""
@@ -36,11 +40,15 @@ class NoClosedFormError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Translator:
-    """Translates for one group, and for scheduler steps up to `horizon` if that is known."""
+    """Translates for one group, and for scheduler steps up to `horizon` if that is known.
+
+    `shared` lists objects, such as the model, that are not to be copied with a user's function.
+    """
 
     index: int
     group: Mapping[str, Any]
     horizon: int | None
+    shared: Sequence[Any] = ()
 
     def rate(self, schedulers: Sequence[Any]) -> Schedule:
         """The rate under schedulers that are all stepped together."""
@@ -77,13 +85,16 @@ class Translator:
             return self._chain(scheduler._schedulers)
         if kind is lrs.SequentialLR:
             return self._sequential(scheduler)
+        late = self._is_late(scheduler)
+        if late and kind not in _MULTIPLYING:
+            raise NoClosedFormError(f"group {self.index} was added after it was built")
         if kind is lrs.OneCycleLR:
             return self._one_cycle(scheduler)
         if kind is lrs.CyclicLR:
             return self._cyclic(scheduler)
         if kind not in (*_RESTARTING, lrs.MultiplicativeLR):
             raise NoClosedFormError(f"{kind.__name__} is not one of torch's own schedulers")
-        lr = plain(scheduler.base_lrs[self.index])
+        lr = plain(self.group["lr"] if late else scheduler.base_lrs[self.index])
         if kind is lrs.MultiStepLR:
             return schedules.multi_step(
                 lr, sorted(scheduler.milestones.elements()), scheduler.gamma
@@ -91,17 +102,22 @@ class Translator:
         if kind is lrs.LambdaLR:
             function = scheduler.lr_lambdas[self.index]
             factor = function if isinstance(function, Schedule) else recognize(function)
-            return schedules.lambda_lr(lr, factor or _formula(function))
+            return schedules.lambda_lr(lr, factor or self._formula(function))
         if kind is lrs.MultiplicativeLR:
-            gamma = _formula(scheduler.lr_lambdas[self.index]).expression
+            gamma = self._formula(scheduler.lr_lambdas[self.index]).expression
             if not isinstance(gamma, int | float):
                 raise NoClosedFormError("it is a running product of factors that change")
             return schedules.exponential(lr, gamma)
         entry = SCHEDULES.find(kind.__name__, "torch")
         return entry.build({k: lr if k == "lr" else getattr(scheduler, k) for k in entry.spelling})
 
+    def _is_late(self, scheduler: Any) -> bool:
+        return hasattr(scheduler, "base_lrs") and self.index >= len(scheduler.base_lrs)
+
     def _sequential(self, scheduler: Any) -> Schedule:
         for child in scheduler._schedulers:
+            if self._is_late(child):
+                raise NoClosedFormError(f"group {self.index} was added after it was built")
             if type(child) not in _RESTARTING:
                 raise NoClosedFormError(f"a {type(child).__name__} in it depends on its neighbours")
         parts = [self._single(child) for child in scheduler._schedulers]
@@ -134,14 +150,17 @@ class Translator:
             step_size_down=scheduler.total_size - up,
             mode=scheduler.mode,
             gamma=scheduler.gamma,
-            scale_fn=None if custom is None else _formula(custom),
+            scale_fn=None if custom is None else self._formula(custom),
             scale_mode="cycle" if scheduler.scale_mode == "cycle" else "iterations",
             cycle_momentum=scheduler.cycle_momentum,
             **{key: getattr(scheduler, f"{key}s")[self.index] for key in momenta},
         )
 
-
-def _formula(function: Any) -> Formula:
-    if (formula := capture(function)) is None:
-        raise NoClosedFormError("its function branches on the step, or needs a Python number")
-    return formula
+    def _formula(self, function: Any) -> Formula:
+        try:  # A callable object may count its calls.
+            function = copy.deepcopy(function, {id(item): item for item in self.shared})
+        except Exception as error:
+            raise NoClosedFormError(f"its function cannot be copied ({error!r})") from None
+        if (formula := capture(function)) is None:
+            raise NoClosedFormError("its function branches on the step, or needs a Python number")
+        return formula

@@ -67,7 +67,10 @@ class Scheduling:
     def _closed_forms(self, live: list[Arguments], notes: list[str]) -> list[Arguments]:
         """Closed forms, each held against what a copy of the scheduler does next."""
         groups = self.optimizer.param_groups
-        rates = [Translator(i, g, self.horizon).rate(self.schedulers) for i, g in enumerate(groups)]
+        rates = [
+            Translator(i, g, self.horizon, (self.model, self.optimizer)).rate(self.schedulers)
+            for i, g in enumerate(groups)
+        ]
         remaining = _CHECKED_STEPS if self.horizon is None else self.horizon - self.position
         try:
             future = self._replay(min(remaining, _CHECKED_STEPS))
@@ -79,7 +82,10 @@ class Scheduling:
             expected = rate(self.position)
             edited = abs(arguments["lr"] - expected) > tolerance * abs(expected)
             if edited and expected and _only_factors(rate):
-                edits.append(f"The rate of group {index} was changed by hand; the change is kept.")
+                edits.append(
+                    f"The rate of group {index} was changed by hand, or the group added late; the "
+                    "change is kept."
+                )
                 rate = schedules.scaled(rate, arguments["lr"] / expected)
             found.append(arguments | {"lr": rate} | _cycled_momentum(rate, arguments))
             if not _agrees(found[-1], coming, self.position, tolerance):

@@ -8,7 +8,9 @@ from typing import Any
 import typer
 
 from bridges.cli.explain_command import explain
+from bridges.cli.inspect_command import inspect
 from bridges.cli.list_command import list_all
+from bridges.cli.migrate_command import migrate
 from bridges.cli.output import complain
 from bridges.cli.parity_command import parity
 from jaxoptim.core.errors import JaxoptimError
@@ -51,6 +53,7 @@ def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _COMMANDS: dict[str, Callable[..., Any]] = {"list": list_all, "explain": explain, "parity": parity}
+_COMMANDS |= {"inspect": inspect, "migrate": migrate}
 for _name, _command in _COMMANDS.items():
     app.command(_name)(_reporting(_command))
 

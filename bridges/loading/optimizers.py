@@ -16,7 +16,7 @@ from jaxoptim.transforms.slow_weights import Lookahead
 Params = Sequence[Sequence[torch.Tensor]]
 
 # These pick an implementation for the device that the run was on.
-_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 
 def rebuild_optimizer(
@@ -31,7 +31,7 @@ def rebuild_optimizer(
     if lookahead is None:
         raise MigrationError(
             f"The optimizer at {saved.key!r} is SLM-Lab's Lookahead, which saves neither alpha nor "
-            "k. Pass recipe=jaxoptim.read_config(spec), or the live Lookahead as optimizer=."
+            "k. Pass recipe=, from the spec file, or the live Lookahead as optimizer=."
         )
     since = saved.groups[0]["step_counter"] % lookahead.k
     notes.append(
@@ -61,7 +61,7 @@ def _plain_optimizer(saved: SavedOptimizer, kind: Kind, params: Params) -> Optim
 
 def _settings(kind: Kind, group: dict[str, Any]) -> dict[str, Any]:
     defaults = defaults_of(kind)
-    settings = defaults | group | {key: defaults[key] for key in _IMPLEMENTATION if key in defaults}
+    settings = defaults | group | {key: defaults[key] for key in IMPLEMENTATION if key in defaults}
     if kind.name == "BertAdam" and "schedule" in group:
         settings["schedule"] = _bert_schedule(group)
     for key in defaults:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from bridges.classes import is_lookahead
+from bridges.clock import position_of, read_clock
 from bridges.live import from_torch
 from bridges.loading.checkpoint import Checkpoint
 from bridges.loading.optimizer_classes import Kind, settle_class
@@ -52,6 +54,17 @@ class Rebuilt:
     schedulers: list[Any]
     position: Position
     notes: list[str]
+
+    def check_clock(self) -> None:
+        """Raises what `to_run` would if the counts disagree, without moving any tensor."""
+        read_clock(
+            self.position.counted,
+            [position_of(s) for s in self.schedulers if not isinstance(s, ReduceLROnPlateau)],
+            [],
+            step=self.position.step,
+            total_steps=self.options.total_steps,
+            steps_per_epoch=self.position.steps_per_epoch,
+        )
 
     def to_run(self) -> Run:
         """The run in JAX."""

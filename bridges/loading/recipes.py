@@ -92,7 +92,7 @@ def split_by_recipe(
     if recipe is None:
         raise MigrationError(
             f"The optimizer at {saved.key!r} has slots by name but no settings, as torchrec saves "
-            "it. Pass recipe=jaxoptim.read_config(config)."
+            "it. Pass recipe=, such as jaxoptim.read_config gives."
         )
     states = {id(model.params[n]): state for n, state in zip(names, saved.all_states, strict=True)}
     owners, found = groups_by_name(recipe, model.order), []

@@ -68,7 +68,7 @@ def loadable(state: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in state.items() if k not in ours and not isinstance(v, Placeholder)}
 
 
-def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer) -> Any:
+def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer | None) -> Any:
     """The one of torch's schedulers that saves these keys, with this state, on `optimizer`."""
     pickled, state = state.get("class_name"), loadable(state)
     if "_schedulers" in state:

@@ -28,7 +28,7 @@ from bridges.warmups import WARMUPS, warmup_factor
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 from jaxoptim.schedules import Schedule, scaled
 
-_HOW = (
+HOW_TO_SCHEDULE = (
     "Pass scheduler=: a function such as lambda optimizer: LambdaLR(optimizer, f), a name with "
     "arguments such as {'name': 'linear', 'num_warmup_steps': 100, 'num_training_steps': 1000}, "
     "or False to keep the rate as it is. recipe= also serves."
@@ -100,7 +100,9 @@ class Rescheduling:
             try:
                 schedulers.append(rebuild_scheduler(state, self.optimizer))
             except UnknownSchedulerError as reason:
-                raise MigrationError(f"The scheduler at {key!r} {reason}. {_HOW}") from None
+                raise MigrationError(
+                    f"The scheduler at {key!r} {reason}. {HOW_TO_SCHEDULE}"
+                ) from None
             except (TypeError, ValueError, KeyError) as error:
                 raise MigrationError(f"The scheduler at {key!r} is damaged ({error!r}).") from None
         if not schedulers:
@@ -108,7 +110,8 @@ class Rescheduling:
         names = " with ".join(type(scheduler).__name__ for scheduler in schedulers)
         if confirmed is None:
             way_out = (
-                f"If the loop changed the rate by hand, pass scheduler={names!r}. Else: {_HOW}"
+                f"If the loop changed the rate by hand, pass scheduler={names!r}. "
+                f"Else: {HOW_TO_SCHEDULE}"
             )
             self._check_rate(
                 schedulers, f"The scheduler has the keys of {names}, but that", way_out
@@ -150,7 +153,9 @@ class Rescheduling:
         stand_in.defaults["lr"] = stand_in.param_groups[0]["lr"]
         scheduler = self._build(given, stand_in)
         if getattr(scheduler, "optimizer", None) is not stand_in:
-            raise MigrationError(f"scheduler= gave {scheduler!r:.60}, not a scheduler. {_HOW}")
+            raise MigrationError(
+                f"scheduler= gave {scheduler!r:.60}, not a scheduler. {HOW_TO_SCHEDULE}"
+            )
         return scheduler
 
     def _build(self, given: Any, optimizer: Optimizer) -> Any:
@@ -164,7 +169,7 @@ class Rescheduling:
                 return given(optimizer)
             except TypeError as error:
                 raise MigrationError(
-                    f"scheduler= was given the optimizer: {error}. {_HOW}"
+                    f"scheduler= was given the optimizer: {error}. {HOW_TO_SCHEDULE}"
                 ) from None
         arguments = dict(given) if isinstance(given, Mapping) else {"name": given}
         name = str(arguments.pop("name", ""))
@@ -173,7 +178,7 @@ class Rescheduling:
             return lrs.LambdaLR(optimizer, warmup_factor(name, arguments, context))
         if name not in _TORCH:
             near = suggestion(name, [*_TORCH, *WARMUPS])
-            raise MigrationError(f"There is no scheduler named {name!r}. {near} {_HOW}")
+            raise MigrationError(f"There is no scheduler named {name!r}. {near} {HOW_TO_SCHEDULE}")
         try:
             return _TORCH[name](optimizer, **arguments)
         except (TypeError, ValueError) as error:

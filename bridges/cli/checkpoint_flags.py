@@ -1,0 +1,107 @@
+"""The flags of the commands that read a checkpoint, as arguments of `bridges.load`."""
+
+import contextlib
+import importlib
+import json
+import pathlib
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from jaxoptim.core.errors import ConfigError, JaxoptimError
+from jaxoptim.dialects.reading import read_config
+from jaxoptim.dialects.schema import unquoted
+from jaxoptim.recipe.recipe import Recipe
+
+Checkpoint = Annotated[pathlib.Path, typer.Argument(help="A checkpoint's file or folder.")]
+With = Annotated[
+    list[pathlib.Path] | None,
+    typer.Option("--with", metavar="FILE", help="A file that was saved with it. Repeatable."),
+]
+Weights = Annotated[
+    list[str] | None, typer.Option(metavar="KEY", help="The key of the weights. Repeatable.")
+]
+
+_KEYWORDS = re.compile(
+    r"\b(like|rename|convert|model|weights|names|frozen|optimizer|scheduler|recipe|max_norm|"
+    r"clip_value|accumulate|total_steps|steps_per_epoch|step|overwrite)=(True\b|(?=[\w'\[{]))?"
+)
+
+
+def as_flags(message: str) -> str:
+    """A message of the library, with its keywords spelt as the command's flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')}{' ' * (match[2] == '')}"
+
+    message = message.replace("frozen=[]", "frozen=''")
+    return _KEYWORDS.sub(flag, message)
+
+
+@contextlib.contextmanager
+def speaking_of_flags() -> Iterator[None]:
+    """Has errors name flags."""
+    try:
+        yield
+    except JaxoptimError as error:
+        raise JaxoptimError(as_flags(str(error))) from None
+
+
+def pairs(flag: str, items: Sequence[str] | None) -> dict[str, str]:
+    """Repeated `KEY=VALUE` as a dict."""
+    for item in items or ():
+        if "=" not in item:
+            raise ConfigError(f"{flag} has {item!r}. Write it as KEY=VALUE.")
+    return {key: value for key, _, value in (item.partition("=") for item in items or ())}
+
+
+def values(flag: str, items: Sequence[str] | None) -> dict[str, Any]:
+    """`pairs`, where a value that reads as JSON is that."""
+
+    def value(text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError:
+            return unquoted(text)
+
+    return {key: value(text) for key, text in pairs(flag, items).items()}
+
+
+def read_names(text: str | None) -> Any:
+    """Names, or `INDEX=NAME`, between commas or on the lines of a file; or a JSON file."""
+    if text is None:
+        return None
+    with contextlib.suppress(OSError):  # Then it is no file's name.
+        text = pathlib.Path(text).read_text(encoding="utf-8-sig", errors="replace")
+    if text.lstrip().startswith(("[", "{")):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise ConfigError(f"--names is not valid JSON: {error}.") from None
+    names = [name.strip() for name in re.split(r"[,\n]", text) if name.strip()]
+    return pairs("--names", names) if any("=" in name for name in names) else names
+
+
+def read_recipe(path: pathlib.Path, facts: dict[str, Any]) -> Recipe:
+    """What `Recipe.to_json` wrote, or a config of one of the stacks."""
+    with path.open("rb") as file:
+        is_ours = re.match(rb'\s*\{\s*"format": \d+,\s*"recipe"', file.read(100))
+    return Recipe.from_json(path.read_bytes()) if is_ours else read_config(path, **facts)
+
+
+def call(flag: str, target: str | None) -> Any:
+    """What the user's own `module:function` returns. The current folder is searched too."""
+    if target is None:
+        return None
+    module, _, name = target.partition(":")
+    sys.path.append("")
+    try:
+        factory = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"{flag} is {target!r}: {error}. Write it as MODULE:FUNCTION.") from None
+    finally:
+        sys.path.remove("")
+    return factory()
