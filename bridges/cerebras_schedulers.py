@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from bridges.classes import entry_of
 from bridges.closed_forms import NoClosedFormError
-from bridges.groups import plain
+from bridges.groups import DECOUPLED_IN_ADAM, plain
 from bridges.schedulers import Arguments, Scheduling
-from jaxoptim.core.errors import ConfigError
+from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules import Schedule
 
@@ -26,13 +27,16 @@ class CerebrasScheduling(Scheduling):
     """Each scheduler sets one key of the groups that carry its tags, whatever was there before."""
 
     def _closed_forms(self, live: list[Arguments], notes: list[str]) -> list[Arguments]:
+        keys = [getattr(scheduler, "param_group_key", "lr") for scheduler in self.schedulers]
+        if "weight_decay" in keys and entry_of(self.optimizer).name == "Adam":
+            raise MigrationError(DECOUPLED_IN_ADAM)
         remaining = _CHECKED_STEPS if self.horizon is None else self.horizon - self.position
         future = self._replay(min(remaining, _CHECKED_STEPS))
         found = []
         for index, group in enumerate(self.optimizer.param_groups):
             driven = {
-                getattr(scheduler, "param_group_key", "lr"): _translate(scheduler, index)
-                for scheduler in self.schedulers
+                key: _translate(scheduler, index)
+                for key, scheduler in zip(keys, self.schedulers, strict=True)
                 if _drives(scheduler, group)
             }
             for key, schedule in driven.items():

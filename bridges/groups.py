@@ -8,7 +8,13 @@ from bridges.references.pretrained_bert import SCHEDULES
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import Entry
 
-__all__ = ["entry_of", "plain", "read_arguments"]
+__all__ = ["DECOUPLED_IN_ADAM", "entry_of", "plain", "read_arguments"]
+
+DECOUPLED_IN_ADAM = (
+    "Cerebras' Adam keeps its own decay as l2_regularization_rate, and takes a weight_decay that "
+    "is set on its groups for a second, decoupled one. jaxoptim has either, but not both. For the "
+    "decoupled one, load the state into Cerebras' AdamW and pass that."
+)
 
 
 def read_arguments(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,10 +43,7 @@ def plain(value: Any) -> Any:
 
 def _l2_rate(group: Mapping[str, Any]) -> Any:
     if plain(group["weight_decay"]):
-        raise MigrationError(
-            "A group of Cerebras' Adam has weight_decay set, which there is a decoupled decay "
-            "beside its l2_regularization_rate. Load its state into Cerebras' AdamW, and pass that."
-        )
+        raise MigrationError(DECOUPLED_IN_ADAM)
     return group.get("l2_regularization_rate", 0.0)
 
 

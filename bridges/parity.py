@@ -51,7 +51,8 @@ def check_parity(
 
     Args:
         make_torch_optimizer: A function from a list of parameters to an optimizer, or to
-            `(optimizer, scheduler)`. It is called more than once.
+            `(optimizer, scheduler)`. It is called more than once. Under `ReduceLROnPlateau`, both
+            sides get the same made-up metric, `tx` as `value=`.
         tx: Any optax transformation. It runs jitted, on JAX's default device.
         params: The tree of starting values, for a `tx` with towers or masks. torch gets the leaves
             of a flat dict in the dict's order, and those of any other tree in JAX's order. By
@@ -73,7 +74,14 @@ def check_parity(
         steps = 20 if evaluates else 200 if dtype == np.float64 else 1000
         steps = min(steps, getattr(scheduler, "total_steps", steps))
     scales = {n: gradient_scale * (_TINY if params is None and n == "tiny" else 1) for n in start}
-    problem = Problem(start, scales, steps, seed, isinstance(optimizer, torch.optim.SparseAdam))
+    has_metric = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+    if has_metric and evaluates:
+        raise ConfigError(
+            "check_parity has one value= for both LBFGS's loss and ReduceLROnPlateau's metric. "
+            "Check the optimizer alone, and the scheduler with another optimizer."
+        )
+    sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    problem = Problem(start, scales, steps, seed, sparse, dtype, has_metric)
 
     reference = run_torch(make_torch_optimizer, problem, np.float64)
     ours = run_jax(tx, problem, start if params is None else params, dtype, evaluates)

@@ -1,5 +1,6 @@
 """One parameter's state, from the layout of its source to jaxoptim's slots, and back."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -26,6 +27,7 @@ _KEYS = {
 _REDUCED_AXES = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}
 # In place of a count, Cerebras' Adams keep βⁿ⁺¹ after n updates.
 _POWERS = ("beta1_power", "beta2_power")
+_LONG_UNDERFLOWED = 2**24
 
 
 def renamed(entry: Entry, state: State) -> dict[str, Any]:
@@ -67,13 +69,14 @@ def to_source(
         slots: jaxoptim's slots: tensors in torch's layout, and numbers, "step" among them.
     """
     entry = entry_of(optimizer)
-    keys = _KEYS.get((entry.source, entry.name), {})
-    values = {keys.get(slot, slot): value for slot, value in slots.items()}
-    for key, beta in zip(_POWERS, group.get("betas", ()), strict=False):
-        values[key] = _rounded(float(beta), param.dtype) ** (slots["step"] + 1)
     # The reference knows which keys the source keeps, and their shapes and types.
     kind: Any = reference(entry.source, entry.name)
     blank = object.__new__(kind).start(torch.empty_like(param, device="meta"), group)
+    keys = _KEYS.get((entry.source, entry.name), {})
+    values = {keys.get(slot, slot): value for slot, value in slots.items()}
+    for key, beta in zip(_POWERS, group.get("betas", ()), strict=False):
+        if key in blank:
+            values[key] = _running_power(float(beta), int(slots["step"]) + 1, param.dtype)
     return {key: _shaped(values[key], like, param) for key, like in blank.items()}
 
 
@@ -90,19 +93,20 @@ def count_of(group: State, state: State) -> int | None:
 
 def _powers(group: State, state: State) -> list[tuple[float, torch.Tensor]]:
     """Each β, as it was multiplied in, with its running power."""
-    return [
-        (_rounded(float(group["betas"][index]), power.dtype), power)
-        for index, key in enumerate(_POWERS)
-        if key in state and (power := torch.as_tensor(state[key])) is not None
-    ]
+    powers = [torch.as_tensor(state[key]) for key in _POWERS if key in state]
+    pairs = zip(group.get("betas", ()), powers, strict=False)
+    return [(_running_power(float(beta), 1, power.dtype), power) for beta, power in pairs]
+
+
+@functools.lru_cache(maxsize=64)
+def _running_power(beta: float, exponent: int, dtype: torch.dtype) -> float:
+    """The power as the source gets it, to the bit: by one rounded product after another."""
+    kind = np.float64 if dtype == torch.float64 else np.float32
+    return float(np.full(min(exponent, _LONG_UNDERFLOWED), beta, kind).cumprod()[-1])
 
 
 def _underflow(beta: float, power: torch.Tensor) -> int:
     return math.ceil(math.log(torch.finfo(power.dtype).tiny) / math.log(beta)) if beta else 1
-
-
-def _rounded(beta: float, dtype: torch.dtype) -> float:
-    return beta if dtype == torch.float64 else float(np.float32(beta))
 
 
 def _shaped(value: Any, like: Any, param: torch.Tensor) -> Any:

@@ -41,6 +41,8 @@ class Problem:
         steps: How many updates to make.
         seed: Seeds the gradients.
         sparse: Whether a third of the rows are absent from each gradient.
+        precision: The dtype that is being checked, which a float64 reference stands in for.
+        has_metric: Whether a scheduler reads a metric after each step.
     """
 
     start: dict[str, Array]
@@ -48,6 +50,14 @@ class Problem:
     steps: int
     seed: int
     sparse: bool = False
+    precision: Any = np.float64
+    has_metric: bool = False
+
+    @functools.cached_property
+    def metrics(self) -> Array:
+        """A noisy value after each step, which sets a record now and then in either direction."""
+        noise = np.random.default_rng([self.seed, 2]).standard_normal(self.steps)
+        return in_precision(np.exp(noise), np.float32)
 
     @functools.cached_property
     def gradients(self) -> dict[str, Array]:
@@ -105,6 +115,9 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
         params, optimizer, scheduler = build_torch(make, problem.start, dtype)
         evaluates = isinstance(optimizer, torch.optim.LBFGS)
         read = _slot_reader(optimizer)
+        if isinstance(optimizer, torch.optim.Adafactor):  # Its default ε depends on the dtype.
+            for group in (group for group in optimizer.param_groups if group["eps"][0] is None):
+                group["eps"] = (float(np.finfo(problem.precision).eps), group["eps"][1])
 
         def closure() -> Any:
             optimizer.zero_grad()
@@ -118,7 +131,7 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
                 param.grad = grad.to_sparse(1) if problem.sparse else grad
             optimizer.step(closure) if evaluates else optimizer.step()
             if scheduler is not None:
-                scheduler.step()
+                scheduler.step(*[float(problem.metrics[index])] * problem.has_metric)
             for name, param in params.items():
                 slots = {} if evaluates else read(optimizer.state.get(param, {}))
                 for slot, value in [*slots.items(), (None, param.data)]:
@@ -148,8 +161,9 @@ def run_jax(
     def loss(params: Tree) -> jax.Array:
         return problem.loss(named_leaves(params), jnp.asarray)
 
-    def advance(carry: tuple[Tree, Any], grads: Tree) -> tuple[tuple[Tree, Any], Any]:
-        (params, state), extra = carry, {}
+    def advance(carry: tuple[Tree, Any], inputs: Any) -> tuple[tuple[Tree, Any], Any]:
+        (params, state), (grads, metric) = carry, inputs
+        extra = {"value": metric} if problem.has_metric else {}
         if evaluates:
             value, grads = jax.value_and_grad(loss)(params)
             grads = jax.tree.map(jnp.conj, grads)
@@ -159,10 +173,10 @@ def run_jax(
 
     def run(params: Tree, grads: Tree) -> Any:
         # A stock optax state may widen its dtypes at the first step, which a scan does not allow.
-        start = params, tx.init(params)
-        after, _ = jax.eval_shape(advance, start, params)
+        start, metrics = (params, tx.init(params)), jnp.asarray(problem.metrics, dtype)
+        after, _ = jax.eval_shape(advance, start, (params, metrics[0]))
         start = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), start, after)
-        return jax.lax.scan(advance, start, grads)[1]
+        return jax.lax.scan(advance, start, (grads, metrics))[1]
 
     with jax.enable_x64(dtype == np.float64):
         params, slots = jax.jit(run)(as_tree(problem.start), as_tree(problem.gradients))

@@ -121,8 +121,8 @@ class Adam(_AdamBase):
     def add_param_group(self, param_group: Entries) -> None:
         # A group's own decay counts, as in release 2.0. Later ones give all the constructor's.
         super().add_param_group(param_group)
-        param_group.setdefault("l2_regularization_rate", param_group.pop("weight_decay"))
-        param_group.setdefault("weight_decay", 0.0)
+        if "l2_regularization_rate" not in param_group:
+            param_group.update(l2_regularization_rate=param_group["weight_decay"], weight_decay=0.0)
 
 
 class AdamW(_AdamBase):

@@ -35,7 +35,7 @@ def variant(
         fixed: Arguments that the source takes, but with one value only.
         **renamed: The rule's names for the source's arguments, where they differ.
     """
-    spelling = {key: (_SPELLING | renamed).get(key, key) for key in defaults}
+    spelling: dict[str, Any] = {key: (_SPELLING | renamed).get(key, key) for key in defaults}
     fields: dict[str, Any] = {}
     for argument, ours in spelling.items():
         default = defaults[argument]

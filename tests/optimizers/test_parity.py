@@ -142,3 +142,22 @@ def random_arguments(name, rng):
 def test_random_settings(name, seed):
     rng = np.random.default_rng([seed, *name.encode()])
     assert_parity(name, random_arguments(name, rng), seed=seed)
+
+
+def test_a_plateau_gets_the_same_metric_on_both_sides():
+    def make(params):
+        optimizer = torch.optim.SGD(params, 0.1)
+        return optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=3)
+
+    def check(patience):
+        tx = jaxoptim.reduce_on_plateau(jaxoptim.sgd(0.1), patience=patience)
+        return bridges.check_parity(make, tx, steps=30)
+
+    assert check(3).ok
+    assert not check(4).ok
+
+
+def test_adafactors_default_eps_does_not_loosen_the_float32_bound():
+    report = bridges.check_parity(torch.optim.Adafactor, jaxoptim.adafactor(), dtype="float32")
+    assert report.ok
+    assert report.bound < 1e-4

@@ -66,6 +66,8 @@ def test_a_run_resumes(entry, steps):
     session = Session(maker(entry), lambda o: lrs.ExponentialLR(o, 0.95)).at(steps)
     run = session.migrate()
     assert run.step == steps
+    rate = jaxoptim.metrics(run.opt_state)["learning_rate/group0"]
+    assert rate == pytest.approx(run.recipe.rate("a", steps))
     session.assert_goes_on(run, 1e-9)
 
 
@@ -164,6 +166,14 @@ def test_fp16_optimizer_brings_its_masters_and_its_scale():
     masters = {name: unwrap(optimizer).masters[param] for name, param in model.items()}
     assert error(node.masters, masters, run.params) < 1e-5
     assert {param.dtype for param in params.values()} == {jnp.dtype("float16")}
+
+
+def test_a_float32_model_starts_from_the_masters():
+    model, optimizer, _ = half_precision_run(9)
+    like = {"params": {name: jnp.zeros(shape) for name, shape in SHAPES.items()}}
+    run = bridges.from_torch(model, optimizer, like=like)
+    masters = {name: as_numpy(unwrap(optimizer).masters[param]) for name, param in model.items()}
+    np.testing.assert_equal(jax.device_get(run.params), masters)
 
 
 def test_wrappers_are_put_together_again():

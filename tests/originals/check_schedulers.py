@@ -79,3 +79,9 @@ def test_the_rate_that_loading_leaves_stale_is_mended():
     session.scheduler.load_state_dict(saved.scheduler.state_dict())
     rate = session.migrate().recipe.rate("a", 11)
     assert rate == pytest.approx(float(saved.optimizer.param_groups[0]["lr"]), rel=1e-6)
+
+
+def test_a_decoupled_decay_in_adam_is_refused():
+    session = session_of("Adam", lambda o: wds.LinearWD(o, 0.1, 0.2, 10))
+    with pytest.raises(jaxoptim.MigrationError, match="AdamW"):
+        session.migrate()
