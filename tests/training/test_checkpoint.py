@@ -181,6 +181,12 @@ def test_a_save_makes_no_copy_of_the_arrays(tmp_path):
     assert peak < 2 * buffers["0"].nbytes
 
 
+def test_a_large_run_is_read_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxoptim.training.checkpoint.leaves._SMALLEST_PART", 50)
+    run = advance(Run.start(small_params(), ADAM), 1)
+    assert_same_run(round_trip(tmp_path, run), run)
+
+
 def test_towers_may_be_cut_otherwise(tmp_path):
     run = advance(Run.start(small_params(), ADAM), 2)
     tx = jaxoptim.towers({"a.*": jaxoptim.adam(0.1)}, default=jaxoptim.adam(0.1))
@@ -217,7 +223,7 @@ def nnx_step(model, optimizer):
     optimizer.update(model, nnx.grad(loss_fn, argnums=nnx.DiffState(0, optimizer.wrt))(model))
 
 
-@pytest.mark.parametrize("wrt", [nnx.Param, Gain])
+@pytest.mark.parametrize("wrt", [nnx.Param, pytest.param(Gain, marks=pytest.mark.slow)])
 def test_an_nnx_run_goes_on_with_its_statistics_and_random_streams(tmp_path, wrt):
     model, other = Net(0), Net(1)
     optimizer = nnx.Optimizer(model, ADAM.build(), wrt=wrt)

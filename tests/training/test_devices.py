@@ -11,9 +11,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tests.training.on_devices"]
 
 
-@pytest.mark.parametrize(
-    "part", ["shardings", *(pytest.param(p, marks=pytest.mark.slow) for p in ("Auto", "Explicit"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("part", ["shardings", "Auto", "Explicit"])
 def test_on_four_devices(tmp_path, part):
     subprocess.run([*COMMAND, tmp_path, part], check=True, cwd=ROOT, timeout=600)
 

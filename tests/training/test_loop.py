@@ -55,7 +55,9 @@ def recipe(every, **settings):
     )
 
 
-@pytest.mark.parametrize(("every", "masks"), [(1, False), (3, True)])
+@pytest.mark.parametrize(
+    ("every", "masks"), [pytest.param(1, False, marks=pytest.mark.slow), (3, True)]
+)
 def test_it_trains_as_torch_does(x64, every, masks):
     batches, model = make_batches("a a a b ab a b b a a", masks, np.float64), Towers(dtype=float)
     params, optimizer, expected = in_torch(model, batches * 4, every, log_every=7)
@@ -148,6 +150,7 @@ def test_the_bar_shows_losses_without_reading_them_at_each_step(monkeypatch, cap
     assert "[red] " in shown
 
 
+@pytest.mark.slow
 def test_a_linen_module_trains_through_the_bridge():
     batches = make_batches("a")
     model = nnx.bridge.ToNNX(nn.Dense(1), rngs=nnx.Rngs(0)).lazy_init(batches[0]["x"])

@@ -1,7 +1,8 @@
 """Leaves to the disk and back, bit for bit: a record in the manifest, and an Orbax array."""
 
+import math
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +12,9 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from jaxoptim.core.errors import MigrationError, TreeError
+
+_MOST_PARTS = 16  # Orbax parses all of its metadata for each.
+_SMALLEST_PART = 2**25
 
 Record: TypeAlias = dict[str, Any]
 Sections: TypeAlias = Mapping[str, Mapping[str, Any]]
@@ -99,6 +103,38 @@ def inline_value(record: Record) -> np.ndarray[Any, Any]:
 
 def read_leaves(path: Path, records: Sections, shardings: Sections) -> dict[str, dict[str, Any]]:
     """The leaves of `records`. Those with a sharding go to their devices a shard at a time."""
+    leaves: dict[str, dict[str, Any]] = {section: {} for section in records}
+    for part in _parts(records):
+        stored = _read_arrays(path, part, shardings)
+        for section, named in part.items():
+            for name, record in named.items():
+                data = (
+                    inline_value(record) if "hex" in record else stored[section].pop(_quoted(name))
+                )
+                leaves[section][name] = unpack(record, data, shardings[section].get(name))
+    return leaves
+
+
+def _parts(records: Sections) -> Iterator[Sections]:
+    """`records` in parts, as the host holds what is read at once twice over."""
+    total = sum(_nbytes(record) for named in records.values() for record in named.values())
+    part: dict[str, dict[str, Record]] = {}
+    size = 0
+    for section, named in records.items():
+        for name, record in named.items():
+            if size >= max(total / _MOST_PARTS, _SMALLEST_PART):
+                yield part
+                part, size = {}, 0
+            part.setdefault(section, {})[name] = record
+            size += _nbytes(record)
+    yield part
+
+
+def _nbytes(record: Record) -> int:
+    return math.prod(record["shape"]) * jnp.dtype(record["dtype"]).itemsize
+
+
+def _read_arrays(path: Path, records: Sections, shardings: Sections) -> Any:
     import orbax.checkpoint as ocp
 
     def destination(record: Record, sharding: Sharding | None) -> Any:
@@ -116,26 +152,12 @@ def read_leaves(path: Path, records: Sections, shardings: Sections) -> dict[str,
             for section, named in records.items()
         }
     )
-    stored: Any = {}
-    if wanted:
-        largest = max(
-            np.prod(record["shape"], dtype=int) * jnp.dtype(record["dtype"]).itemsize
-            for named in records.values()
-            for record in named.values()
-        )
-        handler = ocp.PyTreeCheckpointHandler(restore_concurrent_gb=2 * int(largest) // 10**9 + 1)
-        with ocp.Checkpointer(handler) as checkpointer:
-            stored = checkpointer.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
-
-    def leaf(section: str, name: str, record: Record) -> Any:
-        # Popped, so that each host array is freed as soon as it is on its device.
-        data = inline_value(record) if "hex" in record else stored[section].pop(_quoted(name))
-        return unpack(record, data, shardings[section].get(name))
-
-    return {
-        section: {name: leaf(section, name, record) for name, record in named.items()}
-        for section, named in records.items()
-    }
+    if not wanted:
+        return {}
+    item = jax.tree.map(lambda _: 0, wanted)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        arguments = ocp.args.PyTreeRestore(item, restore_args=wanted, partial_restore=True)
+        return checkpointer.restore(path, args=arguments)
 
 
 def unpack(record: Record, data: Any, sharding: Sharding | None) -> Any:
