@@ -77,7 +77,7 @@ def test_a_subclass_becomes_a_table():
 def test_the_rate_that_loading_leaves_stale_is_mended():
     saved, session = session_of("AdamW", sequential).at(11), session_of("AdamW", sequential)
     session.scheduler.load_state_dict(saved.scheduler.state_dict())
-    rate = session.migrate().recipe.rate("a", 11)
+    rate = session.migrate(step=11).recipe.rate("a", 11)
     assert rate == pytest.approx(float(saved.optimizer.param_groups[0]["lr"]), rel=1e-6)
 
 
