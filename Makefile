@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all bench lint
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/migrate_digits.py docs/digits.png
@@ -10,9 +10,14 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-all: test $(INSTALLED)-all
+test-all: test $(INSTALLED)-all $(INSTALLED)-libtpu
 	$(BIN)/pytest -q -n 2 -m slow
 	tests/originals/run
+	tests/devices/run_tpu
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/migration.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -29,4 +34,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(INSTALLED)-all: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev-all]"
+	touch $@
+
+# The TPU compiler stays off the environment's path: only tests/devices/run_tpu loads it.
+$(INSTALLED)-libtpu: $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/libtpu libtpu==0.0.42.1
 	touch $@

@@ -31,7 +31,9 @@ def rich(name):
 
 
 def settings(entry):
-    return rich(entry.name) if entry.source == "torch" else {}
+    if entry.source == "torch":
+        return rich(entry.name)
+    return {"lr": 0.01} if "lr" in entry.spelling else {}
 
 
 def build(entry, **extra):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+jax.config.update("jax_num_cpu_devices", 8)
 
 
 @pytest.fixture

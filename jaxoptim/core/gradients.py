@@ -19,6 +19,11 @@ class Gradient(NamedTuple):
     param: Any  # None if the caller passed no params.
     active: Any  # A bool, maybe traced. It is False where the gradient is None.
 
+    @property
+    def values(self) -> jax.Array:
+        """The gradient's numbers, whether it is an array or `Rows`."""
+        return jnp.asarray(self.grad.values if isinstance(self.grad, Rows) else self.grad)
+
     def dense(self) -> jax.Array:
         """The gradient as an array, which is zero if the parameter is inactive."""
         if self.grad is None:

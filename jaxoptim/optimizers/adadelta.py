@@ -25,11 +25,12 @@ class Adadelta(Rule):
         return {"square_avg": 0.0, "acc_delta": 0.0}
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        g, u = leaf.grad, leaf.slots["acc_delta"]
-        v = leaf.store("square_avg", self.rho * leaf.slots["square_avg"] + (1 - self.rho) * g * g)
-        delta = g * jnp.sqrt((u + self.eps) / (v + self.eps))
-        leaf.store("acc_delta", self.rho * u + (1 - self.rho) * delta * delta)
-        return -self.learning_rate * delta
+        g, u, rho, eps = leaf.grad, leaf.slots["acc_delta"], self.rho, self.eps
+        v = leaf.store("square_avg", rho * leaf.slots["square_avg"] + (1 - rho) * g * g)
+        u = leaf.store("acc_delta", rho * u + (1 - rho) * g * g * ((u + eps) / (v + eps)))
+        # (old u + ε)/(v + ε) again, from the new u alone, so that XLA need not keep the old one.
+        weight = jnp.maximum(rho * (v + eps) + (1 - rho) * g * g, jnp.finfo(g.dtype).tiny)
+        return -self.learning_rate * g * jnp.sqrt((u + rho * eps) / weight)
 
 
 @OPTIMIZERS.register("torch", "Adadelta")

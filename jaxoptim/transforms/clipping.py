@@ -1,6 +1,5 @@
 """torch's gradient clipping."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Callable
@@ -16,21 +15,16 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.fields import Scalar, ScalarOrSchedule, checked, hyper, number
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.names import Tree, with_leaves
-from jaxoptim.core.numerics import choose, once, widened
+from jaxoptim.core.numerics import once, widened
 from jaxoptim.core.rows import Rows, coalesce
-from jaxoptim.core.sharding import across_shards, shard_axes
 from jaxoptim.core.stage import Stage
+from jaxoptim.transforms.norms import global_norm
 
 Gradients = dict[str, Gradient]
 Limit = Annotated[Any, hyper(ge=0, allow_inf=True)]
 NormType = Annotated[
     float, number(allow_inf=True), BeforeValidator(lambda p: math.inf if p == "inf" else p)
 ]
-
-_REDUCTIONS: dict[float, tuple[Any, Any, float]] = {
-    math.inf: (jnp.max, jax.lax.pmax, 0.0),
-    -math.inf: (jnp.min, jax.lax.pmin, math.inf),
-}
 
 
 def clip_grad_norm(
@@ -72,7 +66,7 @@ def shrink(gradients: Gradients, norm: jax.Array, max_norm: Scalar) -> Gradients
 def clamp(gradients: Gradients, limit: Scalar) -> Gradients:
     """The gradients with each entry held within ±limit."""
     for name, gradient in gradients.items():
-        if jnp.iscomplexobj(_values(gradient.grad)):
+        if jnp.iscomplexobj(gradient.values):
             raise TreeError(f"{name!r} is complex and cannot be clamped. Clip by the norm.")
     return {name: map_values(lambda x: x.clip(-limit, limit), g) for name, g in gradients.items()}
 
@@ -85,32 +79,6 @@ def measured(grads: Tree, params: Tree, active: masks.Mask, mask: masks.Mask) ->
         for name, g in pair_up(grads, params, active).items()
         if chosen[name] and g.active is not False
     }
-
-
-def global_norm(gradients: Gradients, order: float = 2.0) -> jax.Array:
-    """torch's norm of the norms of the active gradients, in at least float32."""
-    reduce, collective, neutral = _REDUCTIONS.get(order, (jnp.sum, jax.lax.psum, 0.0))
-    by_axes = collections.defaultdict(list)
-    for gradient in gradients.values():
-        if (values := _values(gradient.grad)).size:
-            part = reduce(_magnitudes(values.astype(widened(values.dtype)), order))
-            if order == 0:  # It counts the tensors that are not all zeros.
-                part = jnp.sign(across_shards(collective, part))
-            by_axes[shard_axes(part)].append(choose(gradient.active, part, neutral))
-    if not by_axes:
-        return jnp.zeros((), jnp.float32)
-    # Combining the parts first leaves one collective, instead of one a parameter.
-    parts = [across_shards(collective, reduce(jnp.stack(parts))) for parts in by_axes.values()]
-    total = reduce(jnp.stack(parts))
-    if order == 2:
-        return jnp.sqrt(total)
-    return total if order == 0 or math.isinf(order) else total ** (1 / order)
-
-
-def _magnitudes(x: jax.Array, order: float) -> jax.Array:
-    if order == 2:
-        return (x * x.conj()).real
-    return jnp.abs(x) if order in (0, 1) or math.isinf(order) else jnp.abs(x) ** order
 
 
 def limit_at(limit: ScalarOrSchedule, count: jax.Array) -> Scalar:
@@ -126,14 +94,10 @@ def map_values(
     The result has the gradient's dtype again, unless `widen` is set.
     """
     grad = gradient.grad
-    values = _values(grad)
+    values = gradient.values
     result = function(values.astype(widened(values.dtype)))
     result = result.astype(widened(values.dtype) if widen else values.dtype)
     return gradient._replace(grad=Rows(grad.indices, result) if isinstance(grad, Rows) else result)
-
-
-def _values(grad: Any) -> jax.Array:
-    return jnp.asarray(grad.values if isinstance(grad, Rows) else grad)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -20,13 +20,13 @@ from jaxoptim.transforms.clipping import (
     Limit,
     NormType,
     clamp,
-    global_norm,
     limit_at,
     map_values,
     measured,
     shrink,
 )
 from jaxoptim.transforms.loss_scale import LossScale, rescale
+from jaxoptim.transforms.norms import global_norm
 
 
 def guard(
