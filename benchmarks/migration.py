@@ -7,6 +7,7 @@ Each side runs in a process of its own, on a checkpoint with the shapes of GPT-2
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import pathlib
@@ -63,11 +64,11 @@ def baseline(path: str, out: str) -> float:
 
 
 def migrate(path: str, out: str) -> float:
-    import bridges.loading.verification  # noqa: F401  Imports are timed apart on both sides.
-    import jaxoptim
+    # Imports count only in the whole process, on both sides. torch's optimizers need the second.
+    for module in ("orbax.checkpoint", "torch._dynamo", "bridges.loading.verification"):
+        importlib.import_module(module)
     from bridges.cli import app
 
-    _ = jaxoptim.save
     start = time.perf_counter()
     if app(["migrate", path, out], standalone_mode=False):
         raise SystemExit("migrate failed")

@@ -153,7 +153,7 @@ WARMUPS: dict[str, Callable[..., Schedule]] = {
 }
 """By the Trainer's `lr_scheduler_type`."""
 
-_LAMBDAS = {
+_LAMBDAS: dict[str, Callable[..., Schedule]] = {
     "_get_constant_schedule_with_warmup_lr_lambda": _constant_with_warmup,
     "_get_linear_schedule_with_warmup_lr_lambda": _linear,
     "_get_cosine_schedule_with_warmup_lr_lambda": _cosine,

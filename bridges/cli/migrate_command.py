@@ -130,8 +130,9 @@ def _migrate(
     from bridges.loading.load import blaming
     from bridges.loading.rebuilding import rebuild
     from bridges.tensors import borrowing
+    from jaxoptim.training.checkpoint.comparing import first_difference
 
-    # The run shares the mapped files, so it must be gone before torch steps them.
+    # The run shares the mapped files, so it is written and stepped before torch steps them.
     with blaming(paths), borrowing():
         rebuilt = rebuild(open_checkpoint(paths, options.weights), options)
         reach("Converting")
@@ -139,12 +140,10 @@ def _migrate(
     reach("Writing")
     jaxoptim.save(out, run, overwrite=overwrite)
     reach("Reading back")
-    restored = jaxoptim.restore(out)
-    if (name := verification.first_difference(run, restored)) is not None:
+    if (name := first_difference(out, run)) is not None:
         return [], f"{name} did not come back as it was written."
-    del run
     reach("Stepping both sides")
-    verdict = verification.compare_steps(rebuilt, restored)
+    verdict = verification.compare_steps(rebuilt, run)
     figures = (
         f"{verdict.name!r} is {verdict.error:.1e} of its movement off (bound {verdict.bound:.1e})"
     )
@@ -158,7 +157,7 @@ def _migrate(
             f"worst, {figures}."
         )
     return [
-        *(f"- {flags.as_flags(note)}" for note in restored.notes),
-        f"Wrote {out} at step {restored.step}. jaxoptim.restore opens it.",
+        *(f"- {flags.as_flags(note)}" for note in run.notes),
+        f"Wrote {out} at step {run.step}. jaxoptim.restore opens it.",
         f"Verified: every array reads back to the bit. {stepped}",
     ], None

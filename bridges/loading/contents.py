@@ -89,7 +89,13 @@ class Contents:
                 f"Each of {listing(map(label, usual))} could be the model. Pass the key of the one "
                 "that was trained as weights=."
             )
-        return usual or list(self.tensors)
+        # Saved metrics are tensors too, but single numbers.
+        large = [
+            k
+            for k, part in self.tensors.items()
+            if any(getattr(t, "ndim", 1) for t in part.values())
+        ]
+        return usual or large or list(self.tensors)
 
     def _wanted(self, wanted: str | Sequence[str]) -> list[Keys]:
         known = {label(keys): keys for keys in self.tensors | self.loose}
@@ -129,7 +135,10 @@ def _is_count(value: Any) -> bool:
 
 def _is_special_tensor(node: Any) -> bool:
     is_object = isinstance(node, Placeholder) and node.arguments is not None
-    return is_object and (node.name.startswith("torch._utils._rebuild") or "Tensor" in node.name)
+    return is_object and (
+        node.name.startswith("torch._utils._rebuild")
+        or node.class_name in ("Tensor", "ShardedTensor")
+    )
 
 
 def _could_train(tensor: Any) -> bool:

@@ -23,6 +23,10 @@ _HOW = (
 _SHOWN = 4
 
 
+class _NothingFitsError(MigrationError):
+    """No assignment fits, as opposed to several."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Naming:
     """The saved groups of all optimizers, and the parameters that they could refer to.
@@ -32,12 +36,14 @@ class Naming:
         params: The parameters under all their names.
         order: Each parameter's first name, in the model's order if `ordered`.
         ordered: Whether that order is known.
+        first: The index of the first place, for messages.
     """
 
     states: Sequence[Sequence[Mapping[str, Any]]]
     params: Mapping[str, torch.Tensor]
     order: Sequence[str]
     ordered: bool
+    first: int = 0
 
     def stored(self, names: Grouped) -> Grouped | None:
         """Names from the file as the weights spell them, or None if the weights lack some."""
@@ -68,24 +74,22 @@ class Naming:
         return self._checked(flat, "names=")
 
     def by_rule(self, exempt: set[str]) -> Grouped | None:
-        """The one assignment, if any, in which the second of two groups has the `exempt`."""
+        """The assignment in which the second of two groups has the `exempt`, unless none fits."""
         if len(self.states) != 2:
             return None
-        found = []
-        for states, wanted in zip(self.states, (False, True), strict=True):
-            order = [name for name in self.order if (name in exempt) == wanted]
-            part = dataclasses.replace(self, states=[states], order=order)
-            if (names := part.unique()) is None:
+        found, doubts = [], []
+        for second, states in enumerate(self.states):
+            order = [name for name in self.order if (name in exempt) == second]
+            first = second * len(self.states[0])
+            try:
+                found += Naming([states], self.params, order, self.ordered, first).inferred([])
+            except _NothingFitsError:
                 return None
-            found += names
+            except MigrationError as error:
+                doubts.append(error)
+        if doubts:
+            raise doubts[0]
         return found
-
-    def unique(self) -> Grouped | None:
-        """The assignment that fits, if there is exactly one."""
-        try:
-            return self.inferred([])
-        except MigrationError:
-            return None
 
     def inferred(
         self, notes: list[str], pins: Mapping[int, str] | None = None, origin: str = "the weights"
@@ -109,7 +113,7 @@ class Naming:
                 f"The optimizer's parameters have no names, and too many ways to try. {_HOW}"
             ) from None
         if not found:
-            raise MigrationError(f"{self._misfit(shapes)} {_HOW}")
+            raise _NothingFitsError(f"{self._misfit(shapes)} {_HOW}")
         if len(found) > 1:
             raise MigrationError(self._ambiguity(inference, places, order, shapes, found))
         indices, positions = itertools.chain(*places), itertools.chain(*found[0])
@@ -153,7 +157,7 @@ class Naming:
             others = [p for p in inference.candidates(group, place) if p not in seen]
             shape = "no state" if shapes[index] is None else f"shape {shapes[index]}"
             names = listing(order[position] for position in [*sorted(seen), *others])
-            lines.append(f"index {index} ({shape}) could be {names}")
+            lines.append(f"index {self.first + index} ({shape}) could be {names}")
             if len(lines) == _SHOWN:
                 break
         unordered = "" if self.ordered else " The order of this file's keys is not the model's."

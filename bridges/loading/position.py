@@ -43,8 +43,8 @@ def find_position(
     states = [s for s in checkpoint.schedulers.values() if "num_bad_epochs" not in s]
     stepped = position_in(states[0]) if states and options.scheduler is not False else None
     if options.recipe is not None:
-        step = _for_recipe(options.recipe, checkpoint, counted, stepped, options.step)
-        return Position(step, None, counted)
+        done = _for_recipe(options.recipe, checkpoint, counted, stepped, options.step)
+        return Position(done, None, counted)
 
     step, every, loop = options.step, options.steps_per_epoch, checkpoint.loop
     if step is None and counted is None and checkpoint.step is not None:

@@ -64,7 +64,7 @@ class Transplant:
     def _node(self, node: Any, tower: str | None) -> Any:
         old, updates = self.run.opt_state, self.run.step
         match node:
-            case optax.MultiTransformState():
+            case _ if isinstance(node, optax.MultiTransformState):
                 inner = {name: self.filled(each, name) for name, each in node.inner_states.items()}
                 return node._replace(inner_states=inner)
             case RuleState():
@@ -87,7 +87,7 @@ class Transplant:
                     )
             case LookaheadState():
                 saved_counts = [each.count for each in find_states(old, LookaheadState)]
-                node = _with(node, count=(saved_counts or [updates])[0])
+                node = _with(node, count=saved_counts[0] if saved_counts else updates)
             case PlateauState():
                 memory = {
                     k: plain(v) for k, v in self.plateau.items() if k in node.patience._fields

@@ -50,8 +50,11 @@ class SavedOptimizer:
 def is_optimizer(node: Any) -> bool:
     """Whether `node` is an optimizer or its state dict."""
     node = fields(node)
-    if "param_groups" in node or "fp32_groups_flat" in node or _is_flattened(node):
+    if "fp32_groups_flat" in node or _is_flattened(node):
         return True
+    if "param_groups" in node:  # A config may have such a key too.
+        groups = node["param_groups"] if isinstance(node["param_groups"], list) else []
+        return "state" in node or any({"params", "foreach"} <= set(fields(g)) for g in groups)
     state = node.get("state")
     return (
         set(node) == {"state"} and isinstance(state, dict) and all(map(_is_slots, state.values()))
@@ -59,7 +62,9 @@ def is_optimizer(node: Any) -> bool:
 
 
 def _is_slots(node: Any) -> bool:
-    return isinstance(node, dict) and not {"weight", "bias"} & set(node)
+    return isinstance(node, dict) and not any(
+        key in ("weight", "bias", "param_groups") or "." in str(key) for key in node
+    )
 
 
 def _is_flattened(node: Mapping[Any, Any]) -> bool:

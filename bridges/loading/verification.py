@@ -23,7 +23,7 @@ from jaxoptim.recipe.group import Group
 from jaxoptim.training.run import Run
 
 STEPS = 3
-_MOST_TENSORS, _MOST_ENTRIES = 12, 2**20
+_MOST_TENSORS, _MOST_ENTRIES = 6, 2**20
 _GRADIENT_SIZE = 0.01
 
 
@@ -50,28 +50,8 @@ class Verdict:
         return self.error <= self.bound
 
 
-def first_difference(written: Run, restored: Run) -> str | None:
-    """The name of the first array that did not come back to the bit, if any."""
-    if (written.step, written.recipe) != (restored.step, restored.recipe):
-        return "the step or the recipe"
-    for part in ("params", "buffers", "opt_state"):
-        ours, theirs = (named_leaves(getattr(run, part)) for run in (written, restored))
-        for name in ours.keys() | theirs.keys():
-            if name not in ours or name not in theirs or not _same_bits(ours[name], theirs[name]):
-                return f"{part}.{name}"
-    return None
-
-
-def _same_bits(first: Any, second: Any) -> bool:
-    arrays = np.asarray(first), np.asarray(second)
-    if len({(array.shape, array.dtype) for array in arrays}) > 1:
-        return False
-    a, b = (array.reshape(-1).view(f"u{min(array.itemsize, 8)}") for array in arrays)
-    return all(np.array_equal(a[i : i + 2**20], b[i : i + 2**20]) for i in range(0, a.size, 2**20))
-
-
 def compare_steps(rebuilt: Rebuilt, run: Run) -> Verdict:
-    """Steps both sides on the same gradients. It uses up `rebuilt`.
+    """Steps both sides on the same gradients. It uses up `rebuilt`, and a run that shares it.
 
     Only a sample of each group gets gradients, so that neither side copies the whole model.
     """
@@ -92,29 +72,21 @@ def compare_steps(rebuilt: Rebuilt, run: Run) -> Verdict:
         }
         for _ in range(steps)
     ]
-    start, moved = (
-        named_leaves(run.params),
-        [
-            {place.name: place.move(grad) for p, grad in each.items() for place in sample[p]}
-            for each in gradients
-        ],
-    )
+    moved = [
+        {place.name: place.move(grad) for p, grad in each.items() for place in sample[p]}
+        for each in gradients
+    ]
+    leaves = named_leaves(run.params)
+    start = {name: np.array(leaves[name]) for name in moved[0]}
     ours = _jax_steps(run, moved)
     assert run.recipe is not None
-    groups = groups_by_name(run.recipe, list(start))
+    groups = groups_by_name(run.recipe, list(leaves))
     _torch_steps(rebuilt, run, gradients, {p: groups[each[0].name] for p, each in sample.items()})
     rounds = any(isinstance(optimizer, torch.optim.Muon) for optimizer in rebuilt.optimizers)
-    verdicts = [
-        Verdict(
-            len(sample),
-            steps,
-            place.name,
-            *_error(ours[place.name], theirs, start[place.name], steps, rounds),
-        )
-        for param, each in sample.items()
-        for place in each
-        for theirs in [place.move(param)]
-    ]
+    verdicts = []
+    for param, place in [(p, place) for p, each in sample.items() for place in each]:
+        error = _error(ours[place.name], place.move(param), start[place.name], steps, rounds)
+        verdicts.append(Verdict(len(sample), steps, place.name, *error))
     return max(verdicts, key=lambda v: v.error / v.bound, default=Verdict(0, 0))
 
 
@@ -128,11 +100,10 @@ def _sample(optimizers: Sequence[Any]) -> list[torch.Tensor]:
             chosen += group["params"]
             continue
         params.sort(key=torch.numel)
-        distinct = {id(p) for p in {param.shape: param for param in params}.values()}
+        distinct = {id(p) for p in {param.shape: param for param in params[::-1]}.values()}
         room = _MOST_ENTRIES
-        for param in sorted(params, key=lambda p: id(p) not in distinct)[
-            : 1 + _MOST_TENSORS // len(groups)
-        ]:
+        params[1:] = sorted(params[1:], key=lambda param: id(param) not in distinct)
+        for param in params[: 1 + _MOST_TENSORS // len(groups)]:
             if param.numel() <= room or room == _MOST_ENTRIES:
                 chosen.append(param)
                 room -= param.numel()

@@ -55,7 +55,7 @@ def read_zip(data: memoryview) -> Document:
             records[name] = _record(archive, members[name], data)
         return records[name]
 
-    if "byteorder" in members and record("byteorder") != b"little":
+    if "byteorder" in members and bytes(record("byteorder")) != b"little":
         raise UnreadableError("was saved on a big-endian machine. Load and save it in torch here.")
     unpickler = TensorUnpickler(lambda key: record(f"data/{key}"), len(data))
     content = unpickler.load(io.BytesIO(record("data.pkl")))

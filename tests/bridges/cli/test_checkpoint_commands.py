@@ -125,3 +125,12 @@ def test_verification_catches_lost_moments(plain, tmp_path, monkeypatch):
     result = invoke("migrate", plain[0], tmp_path / "out")
     assert (result.exit_code, "Verification FAILED" in result.output) == (1, True), result.output
     assert not (tmp_path / "out").exists()
+
+
+def test_verification_catches_an_array_that_was_written_wrong(plain, tmp_path, monkeypatch):
+    def off_by_a_sign(out, run, save=jaxoptim.save, **options):
+        save(out, dataclasses.replace(run, params=run.params | {"bias": -run.params["bias"]}))
+
+    monkeypatch.setattr(jaxoptim, "save", off_by_a_sign)
+    result = invoke("migrate", plain[0], tmp_path / "out")
+    assert (result.exit_code, "params.bias did not come back" in result.output) == (1, True)

@@ -97,7 +97,7 @@ def test_what_a_trainers_folder_leaves_open_is_asked_for(transformers, tmp_path,
     folder, *live = fit(transformers, tmp_path, model, example)
     with pytest.raises(MigrationError, match="series of checkpoints: 'checkpoint-5'"):
         bridges.load(tmp_path)
-    with pytest.raises(MigrationError, match=r"ambiguous.*layer\.0.*layer\.1"):
+    with pytest.raises(MigrationError, match=r"ambiguous.*layer\.[01].*model="):
         bridges.load(folder)
     with monkeypatch.context() as without_transformers:
         without_transformers.setattr(importlib.util, "find_spec", lambda name: None)

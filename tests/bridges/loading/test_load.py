@@ -69,6 +69,9 @@ def test_a_plain_checkpoint_goes_on_as_torch_does(path):
         lambda m, o: {"encoder": m, "opt": o, "rng": {"cpu": torch.get_rng_state()}},
         lambda m, o: {"state": {"net": m, "optimizers": [o]}},
         lambda m, o: {"ema": {k: v * 0 for k, v in m.items()}, "model": m, "optim": o},
+        lambda m, o: {"state": {"model": m, "optimizer": o}},
+        lambda m, o: {"G": m, "opt": o, "metrics": {"loss": torch.tensor(1.0)}},
+        lambda m, o: {"model": m, "opt": o, "config": {"param_groups": [{"params": "*.bias"}]}},
         lambda m, o: (m, o, 7),
         lambda m, o: {"model": {f"module._orig_mod.{k}": v for k, v in m.items()}, "o": o},
         lambda m, o: {"model": {k.replace(".", "._orig_mod.module."): m[k] for k in m}, "o": o},
@@ -351,7 +354,7 @@ def test_a_third_partys_optimizer_is_not_taken_for_torchs(path):
 @pytest.mark.parametrize(
     "state",
     [
-        {"param_groups": 3},
+        {"param_groups": 3, "state": {}},
         {"param_groups": [], "state": {}},
         {"param_groups": [{"params": [0]}], "state": {0: {"step": "x"}}},
     ],
