@@ -107,7 +107,7 @@ def _fill_tower(state: Any, tower: Tower, step: int, updates: int, notes: list[s
     if tower.driven is None:
         return state
     parts, optimizer = tower.driven.parts, tower.driven.optimizer
-    entry, group = entry_of(optimizer), optimizer.param_groups[tower.index]
+    entry, group = entry_of(optimizer), optimizer.param_groups[tower.number]
 
     def fill_rule(node: RuleState) -> RuleState:
         node = _with(node, count=updates, rate=tower.group.rate(step))

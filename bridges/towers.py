@@ -42,14 +42,14 @@ class Driven(NamedTuple):
 class Tower(NamedTuple):
     """A group of the recipe, and the torch parameters behind it. Frozen ones have no place.
 
-    A parameter that is split over several leaves is a member once for each. `index` is the number
+    A parameter that is split over several leaves is a member once for each. `number` is that
     of torch's group.
     """
 
     group: Group
     driven: Driven | None = None
     members: Sequence[tuple[torch.Tensor, Place | None]] = ()
-    index: int = 0
+    number: int = 0
 
 
 def build_groups(

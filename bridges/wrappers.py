@@ -112,7 +112,9 @@ def _unwrap_lookahead(wrapper: Any) -> Unwrapped:
 
 
 def _unflatten(wrapper: Any) -> Unwrapped:
-    inner, groups, states, masters = wrapper.optimizer, [], {}, {}
+    inner, groups = wrapper.optimizer, []
+    states: dict[Any, Any] = {}
+    masters: dict[Any, Any] = {}
     flat = zip(inner.param_groups, wrapper.fp16_groups, wrapper.fp32_groups_flat, strict=True)
     for index, (group, params, master) in enumerate(flat):
         sizes, state = [param.numel() for param in params], inner.state.get(master, {})

@@ -65,7 +65,9 @@ class Transplant:
         old, updates = self.run.opt_state, self.run.step
         match node:
             case _ if isinstance(node, optax.MultiTransformState):
-                inner = {name: self.filled(each, name) for name, each in node.inner_states.items()}
+                inner = {
+                    name: self.filled(each, str(name)) for name, each in node.inner_states.items()
+                }
                 return node._replace(inner_states=inner)
             case RuleState():
                 return self._rule(node, self._groups[str(tower)])

@@ -10,8 +10,8 @@ from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.numerics import cast_like, choose
 from jaxoptim.core.state import RuleState
 
-_INJECTED = optax.InjectStatefulHyperparamsState
-_CLOCKED = RuleState | optax.ScaleByScheduleState | _INJECTED
+_INJECTED: Any = optax.InjectStatefulHyperparamsState
+_CLOCKED: Any = RuleState | optax.ScaleByScheduleState | _INJECTED
 
 
 def is_ours(node: Any) -> bool:

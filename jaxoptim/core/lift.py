@@ -13,7 +13,7 @@ from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
 from jaxoptim.core.leaf_update import update_dtype, update_leaf
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
-from jaxoptim.core.numerics import choose, no_update, once, real_dtype, widened
+from jaxoptim.core.numerics import choose, no_update, once, overwrite, real_dtype, widened
 from jaxoptim.core.rows import Rows, read_rows, scattered, write_rows
 from jaxoptim.core.rule import Rule, Slots
 from jaxoptim.core.stage import Stage
@@ -168,7 +168,7 @@ class _Lifted(Stage):
             for slot, old in state.scalars.items()
         }
         trees = {slot: with_leaves(tree, full_size[slot]) for slot, tree in state.full_size.items()}
-        rate = jnp.asarray(rule.learning_rate, state.rate.dtype)
+        rate = overwrite(state.rate, rule.learning_rate)
         return gradients, changes, RuleState(count, {rule.name: trees}, scalars, local, {}, rate)
 
 

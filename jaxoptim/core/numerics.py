@@ -62,6 +62,11 @@ def cast_like(value: Any, like: Any) -> Any:
     return value if same else jnp.asarray(value, jnp.result_type(like))
 
 
+def overwrite(old: jax.Array, new: Any) -> jax.Array:
+    """`new` in place of a read-out. jit drops an argument that nothing reads, donated or not."""
+    return jnp.where(False, old, new).astype(old.dtype)
+
+
 def log(value: Scalar) -> Scalar:
     """The logarithm, in float64 for a constant. It is −inf at 0."""
     if is_constant(value):

@@ -12,7 +12,7 @@ from jaxoptim.core.errors import ConfigError, TreeError
 from jaxoptim.core.fields import Flag, PositiveNumber, ScalarOrSchedule, checked
 from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.names import Tree, with_leaves
-from jaxoptim.core.numerics import both, choose, widened
+from jaxoptim.core.numerics import both, choose, overwrite, widened
 from jaxoptim.core.stage import Method, Stage, Wrapper
 from jaxoptim.core.state import check_kind, find_states, frozen_names
 from jaxoptim.core.stock import stage_of
@@ -151,7 +151,7 @@ class _Guard(Wrapper):
                 choose(asked, rescaled[1], clean_steps),
             )
         skipped = state.skipped + both(self.skip_nonfinite, both(asked, ~finite))
-        norm, calls = norm.astype(jnp.float32), optax.safe_increment(state.calls)
+        norm, calls = overwrite(state.grad_norm, norm), optax.safe_increment(state.calls)
         return result, GuardState(scale, clean_steps, norm, skipped, inner, calls)
 
     def _unscale(self, gradient: Gradient, scale: jax.Array) -> Gradient:

@@ -169,7 +169,6 @@ def test_a_donated_step_copies_neither_params_nor_state(entry, extra):
     advance = jax.jit(
         lambda params, state, grads, extra: jaxoptim.step(tx, grads, state, params, **extra),
         donate_argnums=(0, 1),
-        keep_unused=True,  # The last rate is written and never read.
     )
     compiled = advance.lower(params, state, params, extra).compile()
     donated = sum(leaf.nbytes for leaf in jax.tree.leaves((params, state)))

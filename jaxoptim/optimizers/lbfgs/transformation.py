@@ -15,7 +15,7 @@ from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.leaf_update import update_dtype
 from jaxoptim.core.lift import check_floating, slot_like
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
-from jaxoptim.core.numerics import choose, real_dtype
+from jaxoptim.core.numerics import choose, overwrite, real_dtype
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.stage import STEERING, Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
@@ -117,7 +117,7 @@ class _Transformation(Stage):
             lambda name, _: moved[name].astype(update_dtype(gradients[name])),
             updates if params is None else params,
         )
-        rate = jnp.asarray(settings.learning_rate, dtype)
+        rate = overwrite(state.rate, settings.learning_rate)
         return updates, _write(state, memory)._replace(count=count, rate=rate)
 
     def _objective(
