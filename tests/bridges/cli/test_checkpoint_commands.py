@@ -134,3 +134,19 @@ def test_verification_catches_an_array_that_was_written_wrong(plain, tmp_path, m
     monkeypatch.setattr(jaxoptim, "save", off_by_a_sign)
     result = invoke("migrate", plain[0], tmp_path / "out")
     assert (result.exit_code, "params.bias did not come back" in result.output) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon", "SGD", "SparseAdam"])
+def test_verification_raises_no_false_alarm(tmp_path, name, dtype):
+    model = nn.Linear(30, 20, bias=False).to(dtype)
+    optimizer = getattr(optim, name)(list(model.parameters()), lr=1e-3)
+    for _ in range(3):
+        grad = torch.randn_like(model.weight)
+        model.weight.grad = grad.to_sparse(1) if name == "SparseAdam" else grad
+        optimizer.step()
+    scaler = torch.amp.GradScaler("cpu").state_dict()
+    path = save(tmp_path / "run.pt", model, optimizer, scaler=scaler)
+    result = invoke("migrate", path, tmp_path / "out")
+    assert result.exit_code == 0, result.output

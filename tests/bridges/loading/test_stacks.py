@@ -190,3 +190,31 @@ def test_flat_groups_are_cut_where_the_masters_match_the_weights(path, with_reci
     np.testing.assert_array_equal(slots_by_name(run.opt_state)["b.bias"]["exp_avg"], flat[3:])
     assert run.step == 8
     assert_verifies(path, recipe=recipe if with_recipe else None)
+
+
+def test_a_config_whose_schedule_counts_micro_batches(path):
+    config = {
+        "optimizer_config": {"optimizer": "adamw", "lr": 0.1, "gradient_accumulation_steps": 2},
+        "lr_scheduler_config": {"lr_scheduler": "exponential", "warmup_steps": 3},
+        "n_epochs": 2,
+    }
+    recipe = jaxoptim.read_config({"learner_config": config}, steps_per_epoch=10)
+    model = small()
+    optimizer = optim.AdamW(model.parameters(), weight_decay=0)
+
+    def set_rate(batch):
+        optimizer.param_groups[0]["lr"] = 0.1 * min(batch / 3, 0.9 ** max(batch - 3, 0))
+
+    for update in range(3):
+        set_rate(2 * update + 1)
+        train(model, optimizer, steps=[update])
+    run = bridges.load(save(path, model, optimizer), recipe=recipe)
+    assert (run.step, run.recipe) == (6, recipe)
+    assert_verifies(path, recipe=recipe)
+    params, state = run.params, run.opt_state
+    halves = {name: grad / 2 for name, grad in gradients(model, 3).items()}
+    for _ in range(2):
+        params, state = jaxoptim.step(run.tx, halves, state, params)
+    set_rate(7)
+    train(model, optimizer, steps=[3])
+    np.testing.assert_allclose(params["weight"], model.weight.detach(), atol=1e-6)
