@@ -42,6 +42,12 @@ class Inference:
         positions = self._positions[self._groups[group][place]]
         return [p for p in positions if earliest[place] <= p <= latest[place]]
 
+    def from_the_end(self) -> Assignment:
+        """An assignment that is far from the first ones, which differ only at their ends."""
+        mirror = Inference(self._shapes[::-1], [group[::-1] for group in self._groups])
+        last = len(self._shapes) - 1
+        return [[last - p for p in reversed(group)] for group in next(mirror.assignments())]
+
     def _pack(self, group: Sequence[Shape | None], *, from_end: bool) -> list[int] | None:
         """The first or the last positions that a group could have, if it were alone."""
         packed, edge = [], len(self._shapes) if from_end else -1

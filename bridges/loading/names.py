@@ -1,6 +1,7 @@
 """Settles which parameter each of an optimizer's indices stands for, and never guesses."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -115,6 +116,8 @@ class Naming:
         if not found:
             raise _NothingFitsError(f"{self._misfit(shapes)} {_HOW}")
         if len(found) > 1:
+            with contextlib.suppress(UndecidedError):
+                found.append(inference.from_the_end())
             raise MigrationError(self._ambiguity(inference, places, order, shapes, found))
         indices, positions = itertools.chain(*places), itertools.chain(*found[0])
         names = {i: order[position] for i, position in zip(indices, positions, strict=True)} | {
@@ -152,14 +155,14 @@ class Naming:
             for group, indices in enumerate(places)
             for place, index in enumerate(indices)
         )
-        lines = []
-        for group, place, index, seen in (each for each in open_places if len(each[-1]) > 1):
+        lines, undecided = [], [each for each in open_places if len(each[-1]) > 1]
+        for group, place, index, seen in undecided[:_SHOWN]:
             others = [p for p in inference.candidates(group, place) if p not in seen]
             shape = "no state" if shapes[index] is None else f"shape {shapes[index]}"
             names = listing(order[position] for position in [*sorted(seen), *others])
             lines.append(f"index {self.first + index} ({shape}) could be {names}")
-            if len(lines) == _SHOWN:
-                break
+        if len(undecided) > _SHOWN:
+            lines.append(f"and at least {len(undecided) - _SHOWN} more indices are open")
         unordered = "" if self.ordered else " The order of this file's keys is not the model's."
         return (
             "The optimizer's parameters have no names, and several assignments fit, so they are "

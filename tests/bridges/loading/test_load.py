@@ -363,3 +363,10 @@ def test_a_malformed_optimizer_is_named(path, state):
     torch.save({"model": small().state_dict(), "opt": state}, path)
     with pytest.raises(MigrationError, match=r"run\.pt: 'opt' is not laid out"):
         bridges.load(path)
+
+
+def test_an_ambiguity_lists_the_first_open_index_too(path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    save(path, *trained(model, lambda m: m[1].parameters()))
+    with pytest.raises(MigrationError, match=r"'0\.weight', '1\.weight'; .*'0\.bias', '1\.bias'"):
+        bridges.load(path)
