@@ -69,7 +69,9 @@ def explain(
     if as_json:
         print_json(_document(recipe, steps, rates) | {"parameters": owners, "warnings": notes})
         return
-    say(f"{config}: {'a stored recipe' if recipe.source is None else f'a {recipe.source} config'}")
+    article = "an" if recipe.source in ("emmental", "slm_lab") else "a"
+    kind = "a stored recipe" if recipe.source is None else f"{article} {recipe.source} config"
+    say(f"{config}: {kind}")
     _print_groups(recipe, owners)
     for title, values in {"Learning rate": rates, **other_schedules(recipe, steps)}.items():
         _print_values(title, steps, values)
@@ -146,6 +148,8 @@ def _brief(value: Any) -> str:
         return "schedule"
     if isinstance(value, Data):
         return f"({', '.join(_settings(value, ())) or 'defaults'})"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_brief, value))})"
     return f"{value:.10g}" if isinstance(value, float) else repr(value)
 
 

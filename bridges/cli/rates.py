@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 import pathlib
 import re
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from jaxoptim import Group, Recipe
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.schedules.base import LAST_STEP, Schedule
 from jaxoptim.schedules.compose import Sequential
+from jaxoptim.schedules.frames import Strided
 from jaxoptim.schedules.stretch import PerEpoch
 
 _LENGTH = re.compile(r"steps?$|iters$|^T_|total|milestones|size|frame|length")
@@ -48,10 +50,18 @@ def _calls_per_step(recipe: Recipe) -> int:
 def telling_steps(recipe: Recipe, total_steps: int | None) -> list[int]:
     """The first steps, those where a phase begins, and tenths of the run."""
     calls = _calls_per_step(recipe)
-    marks = {calls * mark for group in recipe.groups for mark in _marks(group.arguments.values())}
+    marks = {calls * mark for group in recipe.groups for mark in _group_marks(group)}
     last = min(total_steps or recipe.total_steps or max(marks, default=0) or _ENDLESS, LAST_STEP)
     turns = sorted(mark for mark in marks if mark <= last)[:20]
     return sorted({0, min(calls, last), *turns, *(last * tenth // 10 for tenth in range(11))})
+
+
+def _group_marks(group: Group) -> set[int]:
+    marks = _marks(group.arguments.values())
+    length = group.arguments.get("t_total", -1)  # BertAdam's schedule is inside the optimizer.
+    if length > 0:
+        marks |= {int(length), int(length * max(group.arguments.get("warmup", 0), 0))}
+    return marks
 
 
 def _marks(values: Iterable[Any]) -> set[int]:
@@ -63,6 +73,9 @@ def _marks(values: Iterable[Any]) -> set[int]:
                 marks |= {start + mark for mark in (0, *_marks([part]))}
         elif isinstance(value, PerEpoch):
             marks |= {value.steps_per_epoch * mark for mark in _marks([value.schedule])}
+        elif isinstance(value, Strided):
+            strides = (math.ceil(mark / value.stride) for mark in _marks([value.schedule]))
+            marks |= {max(count - value.start, 0) for count in strides}
         elif isinstance(value, Schedule):
             for field in dataclasses.fields(value):
                 held = getattr(value, field.name)

@@ -18,6 +18,15 @@ def read_keywords(entry: Entry, section: Mapping[str, Any], at: KeyPath) -> dict
     return arguments
 
 
+def refuse_set_elsewhere(
+    section: Mapping[str, Any], setters: Mapping[str, str], at: KeyPath
+) -> None:
+    """Raises for an argument that the stack passes itself, and names what sets it."""
+    for key, setter in setters.items():
+        if section.get(key) is not None:
+            raise error_at((*at, key), f"is set by {setter}. Move it")
+
+
 def cycled_momentum(schedule: Schedule) -> Schedule | None:
     """The momentum that torch's scheduler drives beside the rate, if it drives one."""
     if isinstance(schedule, Cyclic | OneCycle) and schedule.cycle_momentum:

@@ -80,6 +80,31 @@ def test_explain_as_json(run, config):
     assert len(document["quirks"]) == 2
 
 
+@pytest.mark.parametrize(
+    ("config", "facts", "last"),
+    [
+        ({"optim": "adam_bert", "warmup": 0.1, "t_total": 20_000}, [], 20_000),
+        (
+            {"lr_scheduler_spec": {"name": "MultiStepLR", "milestones": [5000]}},
+            ["--fact", "frames_per_iteration=100"],
+            49,
+        ),
+    ],
+)
+def test_explain_shows_a_schedule_to_its_end(run, tmp_path, config, facts, last):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(config))
+    assert json.loads(run("explain", path, "--json", *facts)[1])["steps"][-1] == last
+
+
+def test_explain_names_a_schedule_inside_a_pair(run, tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("lr_scheduler_config: {lr_scheduler: cyclic}")
+    out = run("explain", path)[1]
+    assert "an emmental config" in out
+    assert "betas=(schedule, 0.999)" in out
+
+
 def test_explain_shows_a_scheduled_weight_decay(run, tmp_path):
     path = tmp_path / "decay.yaml"
     ramp = "LinearWD: {initial_val: 0, end_val: 0.4, total_iters: 10}"

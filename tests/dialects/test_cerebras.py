@@ -364,3 +364,46 @@ def test_the_entry_points_agree_with_the_recipe():
 def test_without_groups_everything_decays():
     tx = cerebras.configure_optimizer("sgd", learning_rate=1.0, weight_decay=0.5)
     assert train(tx, {"bias": jnp.ones(())}, [{"bias": jnp.zeros(())}])[0]["bias"] == 0.5
+
+
+@pytest.mark.parametrize("under", ["", "params."])
+def test_a_module_that_holds_more_than_a_gain_is_no_norm(under):
+    decayed = {"scale": (), "up.scale": (), "up.fc.weight": (2, 3), "q.scale": (2,)}
+    decayed["q.kernel"] = (3, 2)
+    shapes = decayed | {"up.first.scale": (2,), "last.weight": (2, 3), "last.bias": (2, 3)}
+    params = {under + name: np.zeros(shape) for name, shape in shapes.items()}
+    recipe = read(flat("weight_decay: 0.1"), params=params)
+    assert {name for name in shapes if decay_of(recipe, name)} == decayed.keys()
+
+
+def test_param_groups_take_a_whole_flat_config_and_a_tree():
+    params, config = {"w": np.ones((2, 2))}, yaml.safe_load(flat("weight_decay: 0.1"))
+    assert cerebras.configure_param_groups(params, config)[0]["weight_decay"] == 0.1
+    with pytest.raises(ConfigError, match="takes the flat form"):
+        cerebras.configure_param_groups(params, {"AdamW": {"weight_decay": 0.1}})
+    with pytest.raises(TreeError, match="named_parameters"):
+        cerebras.configure_param_groups(object(), config)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("{optimizer: {SGD: }, loop: {grad_accum_step: 4, max_steps: 9}}", "loop.grad_accum_step"),
+        ("{optimizer: {SGD: }, max_gradient_value: 1}", "max_gradient_value"),
+        ("trainer: {init: {optimizer: {SGD: }}, schedulers: []}", "trainer.schedulers"),
+        ("{optimizer: {optimizer_type: SGD}, max_gradient_norm: 1}", "max_gradient_norm"),
+    ],
+)
+def test_a_key_in_the_wrong_place_gets_a_warning(text, key):
+    with pytest.warns(UnusedKeyWarning, match=f"^{key} is not used"):
+        read(text)
+
+
+def test_any_phase_may_give_its_length_as_steps():
+    halving = "{scheduler: Step, learning_rate: 1, step_size: 2, gamma: 0.5, steps: 5}"
+    recipe = read(flat(f"learning_rate: [{halving}, {{scheduler: Constant, learning_rate: 3}}]"))
+    assert [recipe.rate("w", step) for step in (4, 5)] == [0.25, 3]
+
+
+def test_the_recipe_keeps_the_length_of_the_run():
+    assert jaxoptim.read_config({"optimizer_type": "SGD"}, total_steps=50).total_steps == 50

@@ -179,6 +179,11 @@ def test_fix_bert_freezes_it(optim):
         recipe.build().init({"w": jnp.ones(1)})
 
 
+def test_optimizer_is_not_passed_over_for_the_default():
+    with pytest.raises(ConfigError, match=r"optimizer is an unknown key.*'optim'"):
+        consistency.get_optimizer({"optimizer": "adagrad"}, total_steps=10)
+
+
 def test_gradient_check_names_the_parameters():
     grads = {
         "fine": jnp.full(2, 8.0),

@@ -242,6 +242,10 @@ def chosen(name, **options):
         (learner({"optimizer": "adagrad"}, chosen("cyclic")), "cycle_momentum needs a momentum"),
         (learner(n_epoch=3), "learner_config.n_epoch is an unknown key.*'n_epochs'"),
         (learner(lr=0.1), "learner_config.lr has no effect here"),
+        (learner() | {"optimizer_config": {"lr": 5}}, "optimizer_config has no effect here"),
+        (learner((), chosen("step", lr=5)), "step_config.lr is set by optimizer_config.lr"),
+        (learner((), chosen("cosine_annealing", T_max=5)), "T_max is set by n_steps"),
+        (learner((), chosen("cosine_annealing", eta_min=1)), "eta_min is set by min_lr"),
     ],
 )
 def test_bad_configs(config, message):

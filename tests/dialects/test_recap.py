@@ -246,3 +246,17 @@ BACKBONE = (*RATES, "backbone_learning_rate")
 def test_bad_configs(path, value, message):
     with pytest.raises(ConfigError, match=message):
         jaxoptim.read_config(changed(*path, to=value))
+
+
+def test_a_misspelt_training_section_is_refused():
+    with pytest.raises(ConfigError, match=r"trainng is an unknown key.*'training'"):
+        jaxoptim.read_config({"optimizer": CONFIG["optimizer"], "trainng": {}})
+
+
+def test_a_training_section_makes_a_lone_name_recaps_in_any_case():
+    configs = (
+        {"optimizer": {name: {"lr": 0.1}}, "training": {"gradient_accumulation": 4}}
+        for name in ("adam", "Adam")
+    )
+    clean, capital = map(jaxoptim.read_config, configs)
+    assert clean == capital

@@ -188,6 +188,23 @@ def test_soft_actor_critic_clips_each_network_alone():
     assert {g.name: g.max_norm for g in groups} == {"actor": 0.5, "q1": 2, "q2": 2, "alpha": None}
 
 
+def test_twin_critics_with_settings_of_their_own_must_be_found():
+    params = dict.fromkeys(["pi", "critic1", "critic2"], jnp.ones(1))
+    net = {"optim_spec": {"name": "Adam", "lr": 0.1}}
+    slm_lab.translate(spec(5, net, {"name": "CrossQ"}, critic_net=net)).build().init(params)
+    config = spec(5, {}, {"name": "CrossQ"}, critic_net=net)
+    with pytest.raises(TreeError, match=r"q1.* matches no parameter"):
+        slm_lab.translate(config).build().init(params)
+    assert slm_lab.translate(config, critic=["critic1", "critic2"]).rate("critic2", 0) == 0.1
+
+
+def test_a_null_for_the_critic_overrides_the_plain_key():
+    nulls = {"critic_lr_scheduler_spec": None, "critic_clip_grad_val": None}
+    actor, critic = slm_lab.translate(spec(5, TOWERS | scheduled(TO_ZERO) | nulls)).groups
+    assert (actor.rate(1000), actor.max_norm) == (0, 0.5)
+    assert (critic.rate(1000), critic.max_norm) == (0.02, None)
+
+
 def test_v4_file_with_trailing_commas_and_several_specs(tmp_path):
     specs = {"a2c": spec(4, TOWERS), "plain": spec(4, {})}
     path = tmp_path / "a2c.json"
@@ -234,6 +251,10 @@ EPISODIC = spec(4, scheduled(TO_ZERO), memory={"name": "OnPolicyReplay"})
         (spec(4, {"optim_spec": {"name": "GlobalAdam", "amsgrad": 1}}), "no argument 'amsgrad'"),
         (spec(5, {"optim_sepc": {}}), "agent.net.optim_sepc is an unknown key.*'optim_spec'"),
         (spec(5, {"clip_grad_val": -1}), "agent.net.clip_grad_val should be greater"),
+        (spec(5, {}, optim_spec={"name": "SGD"}), "agent.optim_spec has no effect here"),
+        (spec(5, {"optimizer": {"name": "SGD"}}), "net.optimizer is an unknown key.*'optim_spec'"),
+        (spec(5, scheduled(TO_ZERO | {"lr": 7})), "lr_scheduler_spec.lr is set by optim_spec"),
+        (spec(5, scheduled(TO_ZERO | {"source": 1})), "lr_scheduler_spec.source is set by"),
         ({"agent": [{}, {}]}, "agent should list one entry"),
     ],
 )

@@ -11,9 +11,9 @@ from jaxoptim.core.errors import ConfigError, TreeError, listing
 from jaxoptim.core.globs import escape, matching
 from jaxoptim.core.names import Tree
 from jaxoptim.dialects.cerebras import forms, groups, names, quirks, schedulers
-from jaxoptim.dialects.cerebras.arguments import Keys
 from jaxoptim.dialects.files import load_config
 from jaxoptim.dialects.schema import Count, NonNegative, parse, unquoted, warn_unused
+from jaxoptim.dialects.sections import count_fact
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules import Schedule
@@ -43,6 +43,7 @@ def translate(
     norms: Sequence[str] | None = None,
     layer_types: Mapping[str, str | Sequence[str]] | None = None,
     phase: int | None = None,
+    total_steps: int | None = None,
 ) -> Recipe:
     """The recipe of a config in either form. An unused key gets an `UnusedKeyWarning`.
 
@@ -53,6 +54,7 @@ def translate(
         norms: The names of the norm modules. A parameter whose name holds one does not decay.
         layer_types: The globs of the model's own layer types, for `adjust_learning_rate`.
         phase: Which trainer to read, from 0, where the config lists several.
+        total_steps: The calls of `update` in the run. It is only recorded.
     """
     types = parse(_LayerTypes, layer_types or {}, ("layer_types",))
     types = {name: [globs] if isinstance(globs, str) else globs for name, globs in types.items()}
@@ -60,6 +62,7 @@ def translate(
         setup = forms.read_flat(config, types)
     else:
         setup = forms.read_trainer(config, types, parse(Count | None, phase, ("phase",)))
+    setup.settings["total_steps"] = count_fact(total_steps, "total_steps")
     shapes = None if params is None else names.shapes_of(params)
     if norms is not None:
         norms = parse(list[str], [norms] if isinstance(norms, str) else norms, ("norms",))
@@ -88,13 +91,19 @@ def configure_param_groups(
 
     Args:
         model: The parameters, as a tree or an nnx model.
-        optimizer_params: The flat optimizer section.
+        optimizer_params: A config in the flat form, or its optimizer section.
 
     Returns:
         The groups, for `configure_optimizer`. Each has the parameters' names under "params", its
         "weight_decay" and, if any rate is adjusted, its "adjust_learning_rate".
     """
-    keys, shapes = Keys(load_config(optimizer_params), ()), names.shapes_of(model)
+    config, shapes = load_config(optimizer_params), names.shapes_of(model)
+    if forms.is_trainer(config):
+        raise ConfigError(
+            "configure_param_groups takes the flat form. For a trainer's config, use "
+            "jaxoptim.read_config(config, params=model)."
+        )
+    keys = forms.flat_keys(config)
     decay = keys.take(
         "weight_decay" if "weight_decay" in keys else "weight_decay_rate", NonNegative
     )

@@ -47,6 +47,8 @@ _LOOP_KEYS = (
     "max_gradient_value",
 )
 _TRAINER_KEYS = ("optimizer", "schedulers", "precision", "loop")
+_ACCUMULATION = "grad_accum_steps"
+_READ = (*_TRAINER_KEYS, *_LOOP_KEYS, _ACCUMULATION, "learning_rate", "weight_decay")
 
 
 @dataclasses.dataclass
@@ -111,10 +113,17 @@ def _optimizers() -> list[str]:
     return [entry.name for entry in OPTIMIZERS if entry.source == "cerebras"]
 
 
+def flat_keys(config: Mapping[str, Any]) -> Keys:
+    """The optimizer section of a config in the old form, which may be all of `config`."""
+    whole = isinstance(config.get("optimizer"), Mapping)
+    return Keys(config["optimizer"], ("optimizer",)) if whole else Keys(config, ())
+
+
 def read_flat(config: Mapping[str, Any], layer_types: LayerTypes) -> Setup:
     """The old form: one section with `optimizer_type`, and the loop's keys among its own."""
-    whole = isinstance(config.get("optimizer"), Mapping)
-    keys = Keys(config["optimizer"], ("optimizer",)) if whole else Keys(config, ())
+    keys = flat_keys(config)
+    if whole := bool(keys.at):
+        _warn_misplaced(config, (), but=("optimizer",))
     if "optimizer_type" not in keys:
         raise keys.missing("optimizer_type")
     name = keys.take("optimizer_type", Annotated[str, one_of(*_optimizers())])
@@ -157,6 +166,13 @@ def read_trainer(config: Mapping[str, Any], layer_types: LayerTypes, phase: int 
         if difflib.get_close_matches(_lower(key), _TRAINER_KEYS[1:3], cutoff=0.8):
             raise error_at((*at, key), f"is an unknown key. {suggestion(str(key), _TRAINER_KEYS)}")
 
+    _warn_misplaced(init, at, but=_TRAINER_KEYS)
+    outer: Any = config
+    for depth, inner in enumerate(at):
+        if isinstance(outer, Mapping):
+            _warn_misplaced(outer, at[:depth])
+        outer = outer[inner]
+
     spelt, arguments = only_key(section, optimizer_at, "AdamW")
     name = parse(Annotated[str, one_of(*_optimizers())], spelt, optimizer_at)
     keys = Keys(arguments, (*optimizer_at, spelt))
@@ -184,8 +200,18 @@ def read_trainer(config: Mapping[str, Any], layer_types: LayerTypes, phase: int 
     _read_model(init.get("model"), (*at, "model"), setup)
     precision = parse(Precision | None, init.get("precision"), (*at, "precision")) or Precision()
     setup.settings = precision.settings((*at, "precision"), False, setup.quirks)
-    setup.settings |= _accumulation(Keys(init.get("loop"), (*at, "loop")))
+    loop = Keys(init.get("loop"), (*at, "loop"))
+    _warn_misplaced(init.get("loop") or {}, loop.at, but=(_ACCUMULATION,))
+    setup.settings |= _accumulation(loop)
     return setup
+
+
+def _warn_misplaced(section: Mapping[str, Any], at: KeyPath, but: tuple[str, ...] = ()) -> None:
+    """Warns of keys that are read only elsewhere, or misspelt, in a section with many others."""
+    for key, value in section.items():
+        near = difflib.get_close_matches(_lower(key), _READ, cutoff=0.85)
+        if near and value is not None and _lower(key) not in but:
+            warn_unused((*at, key), but)
 
 
 def _init_of(trainer: Mapping[str, Any], at: KeyPath) -> tuple[Any, KeyPath]:
@@ -255,5 +281,5 @@ def _read_model(model: Any, at: KeyPath, setup: Setup) -> Keys:
 
 
 def _accumulation(keys: Keys) -> dict[str, Any]:
-    every = keys.take("grad_accum_steps", PositiveCount) or 1
+    every = keys.take(_ACCUMULATION, PositiveCount) or 1
     return {"accumulation": Accumulation(every)} if every > 1 else {}

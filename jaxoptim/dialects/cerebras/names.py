@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from flax import nnx
 
+from jaxoptim.core.errors import TreeError
 from jaxoptim.core.globs import escape
 from jaxoptim.core.names import Tree, named_leaves
 
@@ -82,15 +83,29 @@ def shapes_of(params: Tree) -> dict[str, tuple[int, ...]]:
     """The shape of each parameter of a tree or an nnx model, by name."""
     if isinstance(params, nnx.Module):
         params = nnx.state(params, nnx.Param)
-    return {name: tuple(np.shape(leaf)) for name, leaf in named_leaves(params).items()}
+    leaves = named_leaves(params)
+    if "" in leaves:
+        raise TreeError(
+            f"The parameters should be a tree or an nnx model, but their type is "
+            f"{type(params).__name__}. For a torch model, pass dict(model.named_parameters())."
+        )
+    return {name: tuple(np.shape(leaf)) for name, leaf in leaves.items()}
 
 
 def norms_among(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     """The modules that have a `scale`, or a `weight` that is a vector or shaped like their bias."""
-    norms = []
+    gains = {}
     for name, shape in shapes.items():
         module, _, leaf = name.rpartition(".")
         elementwise = len(shape) == 1 or shape == shapes.get(f"{module}.bias")
         if leaf == "scale" or (leaf == "weight" and elementwise):
-            norms.append(module or leaf)
-    return norms
+            gains[module] = leaf, shape
+    for name, shape in shapes.items():  # A norm holds no other module, and no matrix of its own.
+        module, dot, _ = name.rpartition(".")
+        if module in gains and len(shape) > 1 and shape != gains[module][1]:
+            del gains[module]
+        while dot:
+            module, dot, _ = module.rpartition(".")
+            gains.pop(module, None)
+    # Linen's variables have a level more than the parameters that are trained.
+    return [module.removeprefix("params.") or leaf for module, (leaf, _) in gains.items()]

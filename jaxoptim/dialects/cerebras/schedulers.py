@@ -14,8 +14,9 @@ from jaxoptim.dialects.schema import Count, KeyPath, error_at, one_of, parse, sp
 from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.cerebras import nested
 
+_LENGTH_ALIASES = ("steps", "decay_steps")
 _FLAT_ALIASES: Aliases = {
-    "total_iters": ("steps", "decay_steps"),
+    "total_iters": _LENGTH_ALIASES,
     "initial_learning_rate": ("learning_rate", "base_lr"),
     "base_lr": ("learning_rate", "initial_learning_rate"),
     "learning_rates": ("values",),
@@ -117,7 +118,8 @@ def _simple(
     quirks += odd.of_scheduler(entry.name, arguments.values)
     length = arguments.values.get("total_iters")
     if in_sequence and length is None:  # Such a phase has no other way to say when it ends.
-        length = keys.take("total_iters", Count)
+        given = [key for key in ("total_iters", *_LENGTH_ALIASES) if key in keys]
+        length = keys.take(given[0] if given else "total_iters", Count)
     return Scheduler(schedule, keys.at, length=length and int(length))
 
 

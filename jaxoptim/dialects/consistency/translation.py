@@ -107,8 +107,9 @@ def translate(
     """
     flags = parse(_Flags, config)
     flags.refuse_misspellings((), likeness=0.86)  # max_batch_size is no slip for acc_batch_size.
-    if "lr" in config and "learning_rate" not in flags.model_fields_set:
-        raise error_at(("lr",), "is an unknown key. Did you mean 'learning_rate'?")
+    for slip, flag in ("lr", "learning_rate"), ("optimizer", "optim"):
+        if slip in config and flag not in flags.model_fields_set:
+            raise error_at((slip,), f"is an unknown key. Did you mean {flag!r}?")
     examples = count_fact(num_train_ex, "num_train_ex") or flags.num_train_ex
     per_epoch = count_fact(steps_per_epoch, "steps_per_epoch")
     calls = count_fact(total_steps, "total_steps") or (per_epoch and per_epoch * flags.epochs)

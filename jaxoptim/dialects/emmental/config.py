@@ -181,6 +181,8 @@ def read_settings(config: Mapping[str, Any], steps_per_epoch: Any, total_steps: 
     if FILE_KEYS & config.keys():
         file = parse(_File, config)
         file.refuse_misspellings(())
+        for key in sorted(LEARNER_KEYS & config.keys()):
+            raise error_at((key,), "has no effect here. Move it into learner_config")
         learner, at = file.learner_config, ("learner_config",)
     elif _Learner.model_fields.keys() & config.keys():
         learner = parse(_Learner, config)

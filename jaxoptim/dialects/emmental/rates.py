@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxoptim.core.errors import suggestion
 from jaxoptim.dialects.emmental.config import Settings
-from jaxoptim.dialects.keywords import cycled_momentum
+from jaxoptim.dialects.keywords import cycled_momentum, refuse_set_elsewhere
 from jaxoptim.dialects.schema import KeyPath, error_at, located, unquoted
 from jaxoptim.schedules import by_name
 from jaxoptim.schedules.base import Schedule
@@ -24,6 +24,12 @@ _TORCH: dict[str, tuple[str, dict[str, Any]]] = {
     "cosine_annealing": ("CosineAnnealingLR", {}),
     "cyclic": ("CyclicLR", {"base_lr": 1e-3, "max_lr": 0.1}),
     "one_cycle": ("OneCycleLR", {"max_lr": 0.1}),
+}
+_SET_ELSEWHERE = {
+    "lr": "optimizer_config.lr",
+    "source": "lr_scheduler",
+    "eta_min": "min_lr",
+    **dict.fromkeys(("T_max", "total_steps"), "n_steps or n_epochs"),
 }
 _PER_GROUP = ("base_lr", "max_lr", "base_momentum", "max_momentum")
 _PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
@@ -117,7 +123,9 @@ def _scheduler(settings: Settings, lr: float, index: int, n_groups: int) -> Sche
         return linear_decay(lr, settings.length(chosen_at), settings.warmup_steps)
 
     torch_name, defaults = _TORCH[name]
-    arguments = {"lr": lr, **defaults, **_options(settings, name)}
+    options = _options(settings, name)
+    refuse_set_elsewhere(options, _SET_ELSEWHERE, scheduler_at(settings))
+    arguments = {"lr": lr, **defaults, **options}
     if name == "cosine_annealing":
         arguments |= {"T_max": settings.length(chosen_at), "eta_min": settings.scheduler.min_lr}
     if name == "one_cycle":

@@ -9,7 +9,7 @@ from jaxoptim.dialects.emmental import config as schema
 from jaxoptim.dialects.emmental.config import Settings, read_settings
 from jaxoptim.dialects.emmental.groups import UserGroup, user_groups
 from jaxoptim.dialects.emmental.rates import plateau, rate_quirks, rates, scheduler_at
-from jaxoptim.dialects.keywords import read_keywords, with_momentum
+from jaxoptim.dialects.keywords import read_keywords, refuse_set_elsewhere, with_momentum
 from jaxoptim.dialects.schema import error_at, located
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
@@ -104,9 +104,9 @@ def _group(settings: Settings, group: UserGroup, index: int, n_groups: int) -> G
         schema.OPTIMIZER_NAMES[name], "emmental" if name == "bert_adam" else "torch"
     )
     arguments = read_keywords(entry, getattr(config, section), (*settings.optimizer_at, section))
-    for key, instead in ("lr", "lr"), ("weight_decay", "l2"):
-        if key in arguments:
-            raise error_at((*settings.optimizer_at, section, key), f"is set by {instead}. Move it")
+    refuse_set_elsewhere(
+        arguments, {"lr": "lr", "weight_decay": "l2"}, (*settings.optimizer_at, section)
+    )
     if name == "bert_adam":
         arguments.setdefault("eps", 1e-8)
     if name not in _WITHOUT_DECAY:

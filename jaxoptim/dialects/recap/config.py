@@ -132,3 +132,7 @@ class Model(SharedSection):
 class Training(SharedSection):
     num_train_steps: PositiveCount | None = None
     gradient_accumulation: PositiveCount | None = None
+
+
+class File(SharedSection):
+    training: Training = Training()

@@ -8,12 +8,12 @@ from jaxoptim.core.errors import suggestion
 from jaxoptim.core.globs import escape
 from jaxoptim.dialects.recap.config import (
     EmbeddingOptimizer,
+    File,
     GenericOptimizer,
     LargeEmbeddings,
     LearningRate,
     Model,
     RecapOptimizer,
-    Training,
 )
 from jaxoptim.dialects.schema import KeyPath, error_at, parse, spell
 from jaxoptim.dialects.sections import count_fact, excluding, globs_fact
@@ -64,7 +64,7 @@ def detect(config: Mapping[str, Any]) -> bool:
         return False
     # Cerebras has `{adam: {lr: ...}}` too, mostly with more keys or beside those above.
     [(name, arguments)] = chosen.items()
-    known = _GENERIC_KEYS.get(name, set())
+    known = _GENERIC_KEYS.get(str(name).lower() if "training" in config else name, set())
     return isinstance(arguments, Mapping) and {"lr"} <= arguments.keys() <= known
 
 
@@ -91,7 +91,9 @@ def translate(
     at: KeyPath = ("optimizer",) if whole else ()
     section = parse(dict[str, Any], config["optimizer"] if whole else config, at)
     file = config if whole else {}
-    training = parse(Training, file.get("training") or {}, ("training",))
+    sections = parse(File, file)
+    sections.refuse_misspellings((), likeness=0.85)  # `train` is a section of its own.
+    training = sections.training
     training.refuse_misspellings(("training",))
     if _is_recap(section) or not _is_generic(section):
         model = parse(Model, file.get("model") or {}, ("model",))
@@ -122,15 +124,19 @@ def _keys(section: Any) -> set[str]:
     return {str(key).lower() for key in section} if isinstance(section, Mapping) else set()
 
 
+def _adam(section: Mapping[str, Any]) -> Any:
+    return next((value for key, value in section.items() if str(key).lower() == "adam"), None)
+
+
 def _is_recap(section: Mapping[str, Any]) -> bool:
     keys = _keys(section)
-    if keys & set(RecapOptimizer.choices) or _keys(section.get("adam")) & _ADAM_KEYS:
+    if keys & set(RecapOptimizer.choices) or _keys(_adam(section)) & _ADAM_KEYS:
         return True
     return "adam" in keys and any("task" in key for key in keys)  # A misspelt rate.
 
 
 def _is_generic(section: Mapping[str, Any]) -> bool:
-    return bool(_keys(section) & {"learning_rate", "sgd", "adagrad"} or section.get("adam"))
+    return bool(_keys(section) & {"learning_rate", "sgd", "adagrad"} or _adam(section))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
+import pydantic
+
 from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES, Entry
-from jaxoptim.dialects.keywords import cycled_momentum, read_keywords, with_momentum
+from jaxoptim.dialects.keywords import (
+    cycled_momentum,
+    read_keywords,
+    refuse_set_elsewhere,
+    with_momentum,
+)
 from jaxoptim.dialects.schema import (
     Flag,
     KeyPath,
@@ -29,6 +36,7 @@ from jaxoptim.transforms.slow_weights import Lookahead
 _Spec = dict[str, Any] | None
 _OWN = ("GlobalAdam", "GlobalRMSprop", "Lookahead")
 _PLATEAU = "ReduceLROnPlateau"
+_OPTIONAL = ("lr_scheduler_spec", "clip_grad_val")
 
 _IN_FRAMES = (
     "Kept: in v4 a schedule reads the environment's frame, so it has moved on by the first update."
@@ -54,6 +62,17 @@ class NetSpec(SharedSection):
     critic_optim_spec: _Spec = None
     critic_lr_scheduler_spec: _Spec = None
     critic_clip_grad_val: Positive | None = None
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _keep_null_overrides(cls, data: Any, check: Any) -> Any:
+        """A null for the actor or the critic switches off what the plain key sets."""
+        spec = check(data)
+        for key in data if isinstance(data, Mapping) else ():
+            role, _, plain = str(key).lower().partition("_")
+            if role in ("actor", "critic") and plain in _OPTIONAL and getattr(spec, plain):
+                spec.model_fields_set.add(f"{role}_{plain}")
+        return spec
 
     def key_for(self, role: str, key: str) -> str:
         """The key that holds this setting for the actor or the critic."""
@@ -139,8 +158,9 @@ def read_scheduler(
     """The rate by update, and the momentum if the scheduler drives that too."""
     name, rhythm = _scheduler_name(spec, at), clock()
     source = "slm_lab" if name.startswith("LinearTo") else "torch"
+    refuse_set_elsewhere(spec, {"lr": "optim_spec", "source": "the scheduler's name"}, at)
     with located(*at):
-        schedule = by_name.schedule(name, source, **{"lr": lr, **_scheduler_arguments(spec)})
+        schedule = by_name.schedule(name, source, lr=lr, **_scheduler_arguments(spec))
     if isinstance(schedule, LinearToMin):
         iterations = max(schedule.frame / rhythm.frames_for(at), 1)
         return rhythm.by_update(dataclasses.replace(schedule, frame=iterations), at, False), None

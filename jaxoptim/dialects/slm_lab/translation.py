@@ -144,6 +144,8 @@ def _only(section: Any, at: KeyPath) -> tuple[dict[str, Any], KeyPath]:
 def _net_spec(section: Any, at: KeyPath) -> NetSpec:
     spec = parse(NetSpec, section, at)
     spec.refuse_misspellings(at)
+    if "optimizer" in (spec.model_extra or {}) and not _NET_KEYS & spec.model_fields_set:
+        raise error_at((*at, "optimizer"), "is an unknown key. Did you mean 'optim_spec'?")
     return spec
 
 
@@ -152,6 +154,8 @@ def _towers(
 ) -> tuple[list[Group], list[str]]:
     """A group for each network that has an optimizer of its own in SLM-Lab."""
     spec, at = _net_spec(place.net, place.net_at), place.net_at
+    for key in sorted(_NET_KEYS & place.agent.keys()):
+        raise error_at((*place.agent_at, key), "has no effect here. Move it into net")
     actor = net(spec, "actor", at)
     algorithm = place.agent.get("algorithm")
     if isinstance(algorithm, Mapping) and str(algorithm.get("name")).lower() in _SOFT:
@@ -159,7 +163,9 @@ def _towers(
         if place.agent.get("critic_net"):
             at = (*place.agent_at, "critic_net")
             other = net(_net_spec(place.agent["critic_net"], at), "critic", at)
-        twins = [_placed(other.group, q, (f"*{q}*",), True) for q in ("q1", "q2")]
+        # Critics with settings of their own must be found, or they would train with the actor's.
+        alike = dataclasses.replace(other.group, name=actor.group.name) == actor.group
+        twins = [_placed(other.group, q, (f"*{q}*",), alike) for q in ("q1", "q2")]
         if critic is not None:
             twins = [_placed(other.group, f"q{i}", (g,), False) for i, g in enumerate(critic, 1)]
         temperature = _placed(actor.group, "alpha", ("*log_alpha*",), True)
