@@ -88,8 +88,12 @@ class Entry:
         return field
 
 
+def _key(name: Any) -> str:
+    return str(name).lower().replace("_", "")
+
+
 class Registry:
-    """The entries of one kind, by source and by name in any letter case."""
+    """The entries of one kind, by source and by name in any letter case, with or without `_`."""
 
     def __init__(self, kind: str, ignored: Sequence[str] = (), **renamed: str) -> None:
         self._kind, self._ignored, self._renamed = kind, frozenset(ignored), renamed
@@ -110,32 +114,33 @@ class Registry:
 
         def enter(factory: _Factory) -> _Factory:
             entries = self._entries.setdefault(source, {})
-            if name.lower() in entries:
+            if _key(name) in entries:
                 raise ConfigError(f"{source} already has the {self._kind} {name!r}. Rename yours.")
             parameters = inspect.signature(factory).parameters
             spelling = {k: v for k, v in self._renamed.items() if v in parameters} | renamed
             taken = {p for v in spelling.values() for p in ([v] if isinstance(v, str) else v)}
             spelling |= {ours: ours for ours in parameters if ours not in taken}
-            entries[name.lower()] = Entry(
-                source, name, factory, spelling, self._ignored, fixed or {}
-            )
+            entries[_key(name)] = Entry(source, name, factory, spelling, self._ignored, fixed or {})
             return factory
 
         return enter
 
     def put(self, entry: Entry) -> None:
         """Enters an entry that was made by hand, in place of any of the same name."""
-        self._entries.setdefault(entry.source, {})[entry.name.lower()] = entry
+        self._entries.setdefault(entry.source, {})[_key(entry.name)] = entry
 
     def find(self, name: str, source: str) -> Entry:
         """The entry for a name, or an error that suggests near ones."""
+        source = str(source).lower().replace("-", "_")
         if source not in self._entries:
             raise ConfigError(f"Unknown source {source!r}. {suggestion(source, self._entries)}")
         entries = self._entries[source]
-        if str(name).lower() not in entries:
+        if _key(name) not in entries:
             near = suggestion(str(name), (entry.name for entry in entries.values()))
+            if _key(name) in self._entries["torch"]:
+                near = "torch has one: leave source= out."
             raise ConfigError(f"{source} has no {self._kind} {name!r}. {near}")
-        return entries[name.lower()]
+        return entries[_key(name)]
 
 
 # These options pick one of torch's implementations of the same arithmetic.

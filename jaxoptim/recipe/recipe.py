@@ -42,6 +42,7 @@ class Recipe(Data, kind="recipe"):
         unclaimed: What to tell the user about a parameter that no group claims.
         source: The stack whose config this was read from, if any.
         total_steps: The number of calls of `update` in the whole run, if it is known.
+        epochs: The number of epochs in the whole run, if the config gives that.
         quirks: The source's oddities that this set-up meets, a sentence each.
     """
 
@@ -59,6 +60,7 @@ class Recipe(Data, kind="recipe"):
     unclaimed: str | None = None
     source: str | None = None
     total_steps: Count | None = None
+    epochs: Count | None = None
     quirks: Annotated[Sequence[str], AS_TUPLE] = ()
 
     def __post_init__(self) -> None:

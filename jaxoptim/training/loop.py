@@ -1,6 +1,7 @@
 """A multi-task training loop for Flax, after Emmental's `learn`."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -65,7 +66,7 @@ def learn(
         batches: One epoch's batches, or a function from the epoch's number (from 0) to them. Only
             the function can shuffle in a way that a resumed run repeats.
         tasks: The weight of each task, or just their names.
-        epochs: The length of the run. By default it is the recipe's `total_steps`, or one epoch.
+        epochs: The length of the run. By default it is the recipe's, or else one epoch.
         steps: The length in batches, in place of `epochs`.
         compute_dtype: The dtype for mixed precision. See `multitask_step`.
         metric: What `reduce_on_plateau` reads: "loss", the running loss, offered at every step; or
@@ -105,6 +106,7 @@ def learn(
     run = dataclasses.replace(run, params=None, buffers=None, opt_state=None)  # Frees the arrays.
     _take_over(model, live, mesh)
     total = steps if epochs is None else total_batches(batches, epochs)
+    _warn_of_another_length(total, run.recipe)
     most = None if steps is None else max(steps - done, 0)
     with progress_bar(done, total, progress) as advance_bar:
         for turn in turns(batches, start, epochs, most):
@@ -124,6 +126,16 @@ def learn(
                 position = {**turn.position._asdict(), "losses": losses}
                 write_checkpoint(folder, Run.from_nnx(model, live, continues=run), True, position)
     return Run.from_nnx(model, live, continues=run)
+
+
+def _warn_of_another_length(total: int | None, recipe: Recipe | None) -> None:
+    planned = None if recipe is None else recipe.total_steps
+    if total is not None and planned is not None and total > planned:
+        warnings.warn(
+            f"This run has {total} batches, but the recipe's schedules end after {planned}. Check "
+            "the steps_per_epoch= or total_steps= that it was read with.",
+            stacklevel=3,
+        )
 
 
 def _checkpoint_folder(
@@ -170,7 +182,8 @@ def _length(epochs: Any, steps: Any, recipe: Recipe | None) -> tuple[int | None,
         raise ConfigError(f"learn got epochs={epochs} and steps={steps}. Pass one of them.")
     if epochs is None and steps is None:
         steps = None if recipe is None else recipe.total_steps
-        epochs = 1 if steps is None else None
+        if steps is None:
+            epochs = 1 if recipe is None or recipe.epochs is None else recipe.epochs
     return checked("learn", "epochs", epochs, Count | None), checked(
         "learn", "steps", steps, Count | None
     )

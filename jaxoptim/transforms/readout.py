@@ -18,21 +18,22 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         "learning_rate" without towers. Under a `guard`, also "grad_norm" (unscaled, and before
         clipping), "loss_scale" and "skipped_steps".
     """
-    return {key: jax.tree.leaves(value)[0] for key, value in _figures(state, "")}
+    return {key: jax.tree.leaves(value)[0] for key, value in _figures(state, "", False)}
 
 
-def _figures(state: Any, tower: str) -> Iterator[tuple[str, Any]]:
+def _figures(state: Any, tower: str, guarded: bool) -> Iterator[tuple[str, Any]]:
     kinds: Any = RuleState | GuardState | optax.MultiTransformState
     for node in find_states(state, kinds):
         if isinstance(node, RuleState):
             if node.names:
                 yield f"learning_rate{tower}", node.rate
         elif isinstance(node, GuardState):
-            # The outer guard's figures come last, so they win over those of one inside it.
-            yield from _figures(node.inner, tower)
+            # A guard inside another only clips. The outer one's norm comes last, and so it wins.
+            yield from _figures(node.inner, tower, True)
             yield f"grad_norm{tower}", node.grad_norm
-            yield f"loss_scale{tower}", node.scale
-            yield f"skipped_steps{tower}", node.skipped
+            if not guarded:
+                yield f"loss_scale{tower}", node.scale
+                yield f"skipped_steps{tower}", node.skipped
         else:
             for name, inner in node.inner_states.items():
-                yield from _figures(inner, f"{tower}/{name}")
+                yield from _figures(inner, f"{tower}/{name}", guarded)

@@ -30,6 +30,7 @@ def test_implementation_options_change_nothing_and_names_ignore_case():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: jaxoptim.optimizer("rms_prop", "SLM-Lab"), "leave source= out"),
         (lambda: jaxoptim.optimizer("AdamV"), "Did you mean 'Adam"),
         (lambda: jaxoptim.optimizer("Adam", source="troch"), "Did you mean 'torch'"),
         (lambda: jaxoptim.optimizer("Adam", learning_rate=1.0), "Did you mean 'lr'"),

@@ -186,3 +186,15 @@ def test_bad_arguments_are_named(change, message):
     arguments = dict(model=Towers(), optimizer=optax.sgd(0.1), loss_fn=loss_fn, tasks=WEIGHTS)
     with pytest.raises((ConfigError, TreeError), match=message):
         learn(**arguments | dict(batches=make_batches("a"), progress=False) | change)
+
+
+def test_the_length_comes_from_a_config_and_a_longer_run_is_warned_of():
+    def train(recipe, **length):
+        return learn(
+            Towers(), recipe, loss_fn, make_batches("a a"), WEIGHTS, progress=False, **length
+        )
+
+    config = {"learner_config": {"n_epochs": 3}}
+    assert train(jaxoptim.read_config(config)).step == 6
+    with pytest.warns(UserWarning, match="6 batches, but the recipe's schedules end after 3"):
+        train(jaxoptim.read_config(config, steps_per_epoch=1), epochs=3)

@@ -137,3 +137,9 @@ def test_the_scale_stays_within_its_bounds():
 def test_bad_wrapper_settings(make, message):
     with pytest.raises(jaxoptim.JaxoptimError, match=message):
         make(jaxoptim.sgd())
+
+
+def test_a_towers_own_guard_logs_only_its_norm():
+    tx = jaxoptim.guard(jaxoptim.towers({"*": jaxoptim.guard(jaxoptim.sgd(), 1.0)}))
+    names = {"learning_rate/*", "grad_norm/*", "grad_norm", "loss_scale", "skipped_steps"}
+    assert set(jaxoptim.metrics(tx.init({"w": jnp.ones(1)}))) == names

@@ -93,6 +93,7 @@ def assemble(settings: Settings, groups: Sequence[Group]) -> Recipe:
             reset_on_rate_change=settings.scheduler.reset_state,
             source="emmental",
             total_steps=settings.total_steps,
+            epochs=None if settings.learner.n_steps else settings.learner.n_epochs,
             quirks=quirks,
         )
 
