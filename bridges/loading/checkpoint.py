@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from bridges.loading import lightning
-from bridges.loading.contents import Contents, label
+from bridges.loading.contents import Contents, Keys, label
 from bridges.loading.saved_optimizers import SavedOptimizer, read_optimizer
 from bridges.loading.trainer import TRAINER_FILES, Trainer, read_trainer
 from bridges.readers.distributed import METADATA, read_distributed
@@ -18,6 +18,7 @@ from bridges.readers.files import read_file
 from bridges.readers.limits import reading
 from bridges.readers.torch_files import Document
 from jaxoptim.core.errors import MigrationError, listing
+from jaxoptim.training.checkpoint.folder import MANIFEST
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -34,6 +35,8 @@ class Checkpoint:
         format: What wrote it.
         weights: The model's tensors by name. A tied one is the same object under each name.
         ordered: Whether `weights` are in the model's order.
+        homes: For each weight, the state dict that it stands in. Those are in no known order.
+        choices: The keys that `weights=` may name.
         optimizers: The saved optimizers.
         schedulers: The state dicts of schedulers, by key.
         scaler: The state dict of a `GradScaler`.
@@ -46,6 +49,8 @@ class Checkpoint:
     format: str
     weights: dict[str, torch.Tensor]
     ordered: bool
+    homes: dict[str, Keys]
+    choices: list[str]
     optimizers: list[SavedOptimizer]
     schedulers: dict[str, dict[str, Any]]
     scaler: dict[str, Any] | None
@@ -99,6 +104,8 @@ def open_checkpoint(
         "Hugging Face Trainer" if trainer else "Lightning" if loop else formats,
         tensors,
         all(documents[file].ordered for file in files if stems[file] in with_weights),
+        {name: contents.homes[id(tensor)] for name, tensor in tensors.items()},
+        contents.choices(),
         [read_optimizer(label(k), node, tensors) for k, node in contents.optimizers.items()],
         {label(keys): state for keys, state in contents.schedulers.items()},
         next(iter(contents.scalers.values()), None),
@@ -138,6 +145,8 @@ def _members(path: Path) -> list[Path]:
             f"It holds a series of checkpoints: {listing(series)}. Pass one, or a list of the "
             "files of one."
         )
+    if not files and (path / MANIFEST).exists():
+        raise MigrationError("It is jaxoptim's own checkpoint. jaxoptim.restore opens it.")
     if not files:
         raise MigrationError(
             f"It holds no checkpoint: nothing in it ends in {', '.join(_SUFFIXES)}. Pass the file, "

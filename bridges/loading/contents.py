@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bridges.loading.keys import bare_names
+from bridges.loading.keys import bare, bare_names
 from bridges.loading.saved_optimizers import is_optimizer
 from bridges.readers.placeholders import Placeholder, fields
 from jaxoptim.core.errors import MigrationError, listing, suggestion
@@ -31,6 +31,8 @@ class Contents:
     schedulers: dict[Keys, dict[str, Any]] = dataclasses.field(default_factory=dict)
     scalers: dict[Keys, dict[str, Any]] = dataclasses.field(default_factory=dict)
     steps: dict[Keys, int] = dataclasses.field(default_factory=dict)
+    # For the `id` of each weight, the state dict that it stands in.
+    homes: dict[int, Keys] = dataclasses.field(default_factory=dict)
 
     def add(self, node: Any, keys: Keys) -> None:
         """Sorts a file's content into the parts. `keys` starts with the file's name."""
@@ -44,12 +46,17 @@ class Contents:
         elif not _is_container(node, len(keys)):
             if any(map(_could_train, (tensors := dict(_tensors(node, ""))).values())):
                 self.tensors[keys] = tensors
+                self.homes |= dict.fromkeys(map(id, tensors.values()), keys)
+                for key, child in () if _is_module(node) else _children(node):
+                    if not torch.is_tensor(child):
+                        self.homes |= {id(t): (*keys, key) for _, t in _tensors(child, "")}
         else:
             for key, child in _children(node):
                 if key in _STEP_KEYS and _is_count(child):
                     self.steps[*keys, key] = int(child)
                 elif isinstance(child, torch.Tensor):
                     self.loose[*keys, key] = {"": child}
+                    self.homes.setdefault(id(child), (*keys, key))
                 else:
                     self.add(child, (*keys, key))
 
@@ -82,12 +89,23 @@ class Contents:
                 )
         return {new: tensors[name] for name, new in bare_names(tensors).items()}
 
+    def choices(self) -> list[str]:
+        """The keys that `weights=` may name."""
+        loose = [keys for keys, part in self.loose.items() if _could_train(part[""])]
+        return [label(keys) for keys in [*self.tensors, *loose]]
+
     def _usual(self) -> list[Keys]:
         usual = [keys for keys in self.tensors if keys[-1].lower() in _USUAL]
+        # An average or a best copy may sit under a usual key too, further from the optimizer.
+        rivals = {keys: self._nearer_copies(keys) for keys in usual}
+        usual = [keys for keys in usual if not any(rival in rivals for rival in rivals[keys])]
+        doubtful = [each for keys in usual if rivals[keys] for each in (*rivals[keys], keys)]
         if len(usual) > 1 and len({keys[:-1] for keys in usual}) == 1:
+            doubtful = usual
+        if doubtful:
             raise MigrationError(
-                f"Each of {listing(map(label, usual))} could be the model. Pass the key of the one "
-                "that was trained as weights=."
+                f"Each of {listing(map(label, doubtful))} could be the model. Pass the key of the "
+                "one that was trained as weights=."
             )
         # Saved metrics are tensors too, but single numbers.
         large = [
@@ -97,9 +115,19 @@ class Contents:
         ]
         return usual or large or list(self.tensors)
 
+    def _nearer_copies(self, keys: Keys) -> list[Keys]:
+        """The weights of the same names that are in the optimizer's file, or less deeply nested."""
+        files, names = {each[0] for each in self.optimizers}, set(map(bare, self.tensors[keys]))
+        return [
+            other
+            for other, tensors in self.tensors.items()
+            if (other[0] not in files, len(other)) < (keys[0] not in files, len(keys))
+            and set(map(bare, tensors)) == names
+        ]
+
     def _wanted(self, wanted: str | Sequence[str]) -> list[Keys]:
         known = {label(keys): keys for keys in self.tensors | self.loose}
-        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        names = list(wanted) if isinstance(wanted, list | tuple) else [str(wanted)]
         for name in names:
             if name not in known:
                 raise MigrationError(f"weights= has {name!r}. {suggestion(str(name), known)}")

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -17,11 +17,12 @@ from jaxoptim.core.errors import MigrationError, listing, suggestion
 Names: TypeAlias = Sequence[str] | Sequence[Sequence[str]] | Mapping[int, str]
 Grouped: TypeAlias = list[list[str]]
 
-_HOW = (
+HOW_TO_NAME = (
     "Pass names=, with the parameters' names in the optimizer's order or as {index: name}; or "
     "model= with the same parameters frozen, and optimizer= as your code builds it on that model."
 )
 _SHOWN = 4
+_MOST_PERMUTED = 5
 
 
 class _NothingFitsError(MigrationError):
@@ -38,6 +39,8 @@ class Naming:
         order: Each parameter's first name, in the model's order if `ordered`.
         ordered: Whether that order is known.
         first: The index of the first place, for messages.
+        homes: The state dict that each parameter stood in. Only the order within one is known.
+        how: What settles the names, for messages.
     """
 
     states: Sequence[Sequence[Mapping[str, Any]]]
@@ -45,6 +48,8 @@ class Naming:
     order: Sequence[str]
     ordered: bool
     first: int = 0
+    homes: Mapping[str, Hashable] = dataclasses.field(default_factory=dict)
+    how: str = HOW_TO_NAME
 
     def stored(self, names: Grouped) -> Grouped | None:
         """Names from the file as the weights spell them, or None if the weights lack some."""
@@ -96,6 +101,8 @@ class Naming:
         self, notes: list[str], pins: Mapping[int, str] | None = None, origin: str = "the weights"
     ) -> Grouped:
         """The only assignment that fits, or an error that lists the candidates."""
+        if self.ordered and len(set(self.homes.values())) > 1:
+            return self._in_any_order(notes, pins, origin)
         pins = pins or {}
         taken = {id(self.params[name]) for name in pins.values()}
         order = [name for name in self.order if id(self.params[name]) not in taken]
@@ -111,10 +118,10 @@ class Naming:
             found = list(itertools.islice(inference.assignments(), 2))
         except UndecidedError:
             raise MigrationError(
-                f"The optimizer's parameters have no names, and too many ways to try. {_HOW}"
+                f"The optimizer's parameters have no names, and too many ways to try. {self.how}"
             ) from None
         if not found:
-            raise _NothingFitsError(f"{self._misfit(shapes)} {_HOW}")
+            raise _NothingFitsError(f"{self._misfit(shapes)} {self.how}")
         if len(found) > 1:
             with contextlib.suppress(UndecidedError):
                 found.append(inference.from_the_end())
@@ -129,6 +136,34 @@ class Naming:
             f"shapes{assumed * self.ordered}. names= overrides it."
         )
         return self._checked([names[index] for index in range(len(shapes))], "names=")
+
+    def _in_any_order(
+        self, notes: list[str], pins: Mapping[int, str] | None, origin: str
+    ) -> Grouped:
+        """`inferred` for several state dicts, which the optimizer may have taken in any order."""
+        blocks = collections.defaultdict(list)
+        for name in self.order:
+            blocks[self.homes[name]].append(name)
+        if len(blocks) > _MOST_PERMUTED:
+            return dataclasses.replace(self, ordered=False).inferred(notes, pins, origin)
+        found, misfits, said = list[Grouped](), [], list[str]()
+        for permuted in itertools.permutations(blocks.values()):
+            naming = dataclasses.replace(self, order=list(itertools.chain(*permuted)), homes={})
+            try:
+                found.append(naming.inferred(said, pins, origin))
+            except _NothingFitsError as error:
+                misfits.append(error)
+        if not found:
+            raise misfits[0]
+        places = enumerate(zip(*map(flattened, found), strict=True))
+        lines = [f"index {i} could be {listing(sorted({*n}))}" for i, n in places if len({*n}) > 1]
+        if lines:
+            raise MigrationError(
+                "The optimizer's parameters have no names, and nothing says in which order it took "
+                f"the state dicts, so they are ambiguous: {'; '.join(lines[:_SHOWN])}. {self.how}"
+            )
+        notes.append(said[0])
+        return found[0]
 
     def _misfit(self, shapes: Sequence[Shape | None]) -> str:
         have = collections.Counter(tuple(self.params[name].shape) for name in self.order)
@@ -166,7 +201,7 @@ class Naming:
         unordered = "" if self.ordered else " The order of this file's keys is not the model's."
         return (
             "The optimizer's parameters have no names, and several assignments fit, so they are "
-            f"ambiguous: {'; '.join(lines)}.{unordered} {_HOW}"
+            f"ambiguous: {'; '.join(lines)}.{unordered} {self.how}"
         )
 
     def _index(self, index: Any, total: int) -> int:
@@ -205,6 +240,9 @@ class Naming:
 
 def flattened(names: Any) -> list[str]:
     """The names of a list, or of a list for each group."""
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise MigrationError(f"names= is {names!r:.60}. Pass a list of names, or {{index: name}}.")
+    if isinstance(names, str | set | frozenset | torch.Tensor) or not isinstance(names, Iterable):
+        raise MigrationError(
+            f"names= has {names!r:.60}. Pass a list of names in the optimizer's order, or "
+            "{index: name}."
+        )
     return [n for item in names for n in ([item] if isinstance(item, str) else flattened(item))]

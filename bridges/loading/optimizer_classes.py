@@ -136,6 +136,12 @@ def _named(saved: SavedOptimizer, given: Any, notes: list[str]) -> Kind:
     kind = next((kind for kind in fitting if _has_only_own(kind, saved)), fitting[0])
     if kind.name == "Adam" and saved.groups[0].get("decoupled_weight_decay"):
         notes.append("The optimizer is Adam with decoupled_weight_decay, which is AdamW.")
+    elif kind.source == "torch" and "foreach" in saved.groups[0]:  # Since then, they all differ.
+        exact = [k for k in _LAYOUTS if _has_layout(k, saved) and _has_only_own(k, saved)]
+        if exact and kind not in exact:
+            raise MigrationError(
+                f"{_described(saved)}, as {exact[0]} saves them, not {kind}. Leave optimizer= out."
+            )
     return kind
 
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import optax
 import torch
 
 from bridges.loading.names import Names
@@ -44,6 +45,11 @@ class Options:
             raise MigrationError(
                 f"recipe= is a {type(self.recipe).__name__}. Pass a jaxoptim.Recipe, such as "
                 "jaxoptim.read_config(path) gives."
+            )
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            raise MigrationError(
+                "optimizer= is an optax transformation. Pass the torch optimizer that trained the "
+                "run, its class or its name. The JAX side is built from the file, or from recipe=."
             )
         if self.recipe is not None and self.scheduler is not None:
             raise MigrationError("recipe= holds the schedules. Leave scheduler= out.")

@@ -1,7 +1,7 @@
 """Settles a checkpoint's model, the parameters of each saved group, and which are frozen."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from bridges.loading.modules import (
     with_live_names,
     with_saved_ties,
 )
-from bridges.loading.names import Grouped, Naming, flattened
+from bridges.loading.names import HOW_TO_NAME, Grouped, Naming, flattened
 from bridges.loading.options import Options
 from bridges.loading.saved_optimizers import SavedOptimizer
 from bridges.loading.trainer_models import exemption_rules, model_from_config
@@ -35,6 +35,8 @@ class Model:
         order: Each parameter's first name.
         ordered: Whether that is the order of the model that was trained.
         origin: Where the module's structure is from, if not from the weights' names alone.
+        homes: The state dict that each weight stood in, if the module does not give their order.
+        choices: The keys that `weights=` may name.
     """
 
     module: nn.Module
@@ -42,6 +44,8 @@ class Model:
     order: list[str]
     ordered: bool
     origin: str | None = None
+    homes: Mapping[str, Hashable] = dataclasses.field(default_factory=dict)
+    choices: Sequence[str] = ()
 
 
 def settle_model(checkpoint: Checkpoint, model: nn.Module | None, notes: list[str]) -> Model:
@@ -70,7 +74,9 @@ def settle_model(checkpoint: Checkpoint, model: nn.Module | None, notes: list[st
         weights = tied
     module, order = skeleton(weights)
     params = dict(module.named_parameters(remove_duplicate=False))
-    return Model(module, params, order, checkpoint.ordered)
+    return Model(
+        module, params, order, checkpoint.ordered, None, checkpoint.homes, checkpoint.choices
+    )
 
 
 def _filled(
@@ -96,7 +102,11 @@ def settle_names(
         params = {name: model.params[name] for name in model.order}
         return flat_members(masters, params, options.names, notes)
     states = [group for each in saved for group in each.states]
-    naming = Naming(states, model.params, model.order, model.ordered)
+    how = HOW_TO_NAME
+    if len(model.choices) > 1:
+        keys = listing(model.choices)
+        how = f"It has tensors under {keys}, and weights= picks the trained ones. Else: {how}"
+    naming = Naming(states, model.params, model.order, model.ordered, homes=model.homes, how=how)
     if (stored := _stored(saved, naming, options, notes)) is not None:
         return stored
     if options.names is not None:
@@ -158,6 +168,20 @@ def _of_live_optimizers(options: Options, count: int) -> list[str] | None:
     if any(id(param) not in names for param in params):
         raise MigrationError("optimizer= holds tensors that model= lacks. Build it on that model.")
     return [names[id(param)] for param in params]
+
+
+def note_lost_ties(model: Model, names: Grouped, notes: list[str]) -> None:
+    """Points out untrained copies of trained matrices, as `{k: v.cpu()}` makes of a tied one."""
+    trained = {id(model.params[name]) for name in flattened(names)}
+    weights = {name: model.params[name] for name in model.order}
+    if model.origin is not None or len(trained) == len(weights):
+        return
+    tied = with_saved_ties(weights, {name for name in weights if id(weights[name]) in trained})
+    if copies := [n for n in weights if tied[n] is not weights[n] and id(tied[n]) in trained]:
+        notes.append(
+            f"{listing(copies)} equal trained weights to the bit, but were saved as copies and "
+            "will not follow them. If they are tied, pass model=."
+        )
 
 
 def freeze(

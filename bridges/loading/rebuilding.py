@@ -14,7 +14,7 @@ from bridges.loading.checkpoint import Checkpoint
 from bridges.loading.optimizer_classes import Kind, settle_class
 from bridges.loading.optimizers import rebuild_optimizer
 from bridges.loading.options import Options
-from bridges.loading.parameters import Model, freeze, settle_model, settle_names
+from bridges.loading.parameters import Model, freeze, note_lost_ties, settle_model, settle_names
 from bridges.loading.position import Position, find_position
 from bridges.loading.recipes import split_by_recipe, under_recipe
 from bridges.loading.saved_optimizers import SavedOptimizer
@@ -159,6 +159,7 @@ def _optimizers(
         for each, theirs in zip(saved, given, strict=True)
     ]
     names = settle_names(saved, model, options, checkpoint.trainer is not None, notes)
+    note_lost_ties(model, names, notes)
     groups, parts = iter(names), list[tuple[SavedOptimizer, Kind, Any]]()
     for each, kind, theirs in zip(saved, kinds, given, strict=True):
         own = [next(groups) for _ in each.groups]

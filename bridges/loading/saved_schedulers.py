@@ -70,6 +70,8 @@ def loadable(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer | None) -> Any:
     """The one of torch's schedulers that saves these keys, with this state, on `optimizer`."""
+    if _has_own_scale(state):
+        raise UnknownSchedulerError("is a CyclicLR with a scale_fn, which is not saved")
     pickled, state = state.get("class_name"), loadable(state)
     if "_schedulers" in state:
         kind: Any = lrs.SequentialLR if "_milestones" in state else lrs.ChainedScheduler
@@ -88,6 +90,13 @@ def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer | None) -> 
         raise UnknownSchedulerError(f"is a {pickled}, which is not one of torch's")
     scheduler.optimizer = optimizer
     return scheduler
+
+
+def _has_own_scale(state: Mapping[str, Any]) -> bool:
+    """Whether a `CyclicLR` shows its `scale_fn`. A plain function of the cycle leaves no trace."""
+    usual = "iterations" if state.get("mode") == "exp_range" else "cycle"
+    has_object = state.get("_scale_fn_custom") is not None
+    return "step_ratio" in state and (has_object or state.get("scale_mode", usual) != usual)
 
 
 def _blank(state: Mapping[str, Any]) -> Any:

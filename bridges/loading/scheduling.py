@@ -110,13 +110,15 @@ class Rescheduling:
         names = " with ".join(type(scheduler).__name__ for scheduler in schedulers)
         if confirmed is None:
             way_out = (
-                f"If the loop changed the rate by hand, pass scheduler={names!r}. "
-                f"Else: {HOW_TO_SCHEDULE}"
+                f"If the loop changed the rate by hand, pass "
+                f"scheduler={type(schedulers[0]).__name__!r}. Else: {HOW_TO_SCHEDULE}"
             )
             self._check_rate(
                 schedulers, f"The scheduler has the keys of {names}, but that", way_out
             )
             notes.append(f"The scheduler was inferred from its keys to be {names}.")
+            if any(type(scheduler) is lrs.CyclicLR for scheduler in schedulers):
+                notes.append("CyclicLR does not save a scale_fn. If it had one, pass scheduler=.")
         elif confirmed not in [type(scheduler).__name__ for scheduler in schedulers]:
             raise MigrationError(f"scheduler= is {confirmed}, but the keys are those of {names}.")
         return schedulers

@@ -73,6 +73,7 @@ def test_a_plain_checkpoint_goes_on_as_torch_does(path):
         lambda m, o: {"G": m, "opt": o, "metrics": {"loss": torch.tensor(1.0)}},
         lambda m, o: {"model": m, "opt": o, "config": {"param_groups": [{"params": "*.bias"}]}},
         lambda m, o: (m, o, 7),
+        lambda m, o: {"model": m, "ema": {"module": {k: v * 0 for k, v in m.items()}}, "o": o},
         lambda m, o: {"model": {f"module._orig_mod.{k}": v for k, v in m.items()}, "o": o},
         lambda m, o: {"model": {k.replace(".", "._orig_mod.module."): m[k] for k in m}, "o": o},
     ],
@@ -129,6 +130,74 @@ def test_weights_picks_between_two_models(path):
     with pytest.raises(MigrationError, match="Each of 'model', 'state_dict' could be the model"):
         bridges.load(path)
     assert_holds(bridges.load(path, weights="state_dict"), model, optimizer)
+
+
+def test_a_copy_under_a_usual_key_is_not_taken_for_the_model(tmp_path, path):
+    model, optimizer = trained(small())
+    content = {"generator": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(content | {"ema": {"state_dict": small(1).state_dict()}}, path)
+    with pytest.raises(MigrationError, match=r"Each of 'generator', 'ema\.state_dict' could be"):
+        bridges.load(path)
+    assert_holds(bridges.load(path, weights="generator"), model, optimizer)
+    torch.save(small(1).state_dict(), tmp_path / "model.pt")
+    torch.save(content, path)
+    with pytest.raises(MigrationError, match=r"Each of 'run\.generator', 'model' could be"):
+        bridges.load(tmp_path)
+    save(path, model, optimizer)
+    assert_holds(bridges.load(tmp_path), model, optimizer)
+
+
+@pytest.mark.parametrize("nest", [lambda parts: parts, lambda parts: {"models": parts}])
+def test_the_order_of_several_state_dicts_is_never_trusted(path, nest):
+    def saved(decoder):
+        model, optimizer = trained(nn.ModuleDict({"encoder": small(), "decoder": decoder}))
+        parts = {key: model[key].state_dict() for key in ("decoder", "encoder")}
+        torch.save(nest(parts) | {"optimizer": optimizer.state_dict()}, path)
+        return model, optimizer
+
+    model, optimizer = saved(nn.Linear(2, 2))
+    assert_holds(bridges.load(path), model, optimizer)
+    model, optimizer = saved(small(1))
+    with pytest.raises(MigrationError, match=r"0 could be 'decoder\.weight', 'encoder\.weight'"):
+        bridges.load(path)
+    assert_holds(bridges.load(path, model=model), model, optimizer)
+
+
+def test_weights_that_were_left_behind_are_named_where_they_are_missed(path):
+    model, optimizer = trained(nn.ModuleDict({"model": small(), "head": nn.Linear(2, 1)}))
+    save(path, model["model"], optimizer, head=model["head"].state_dict())
+    with pytest.raises(MigrationError, match="under 'model', 'head', and weights= picks"):
+        bridges.load(path)
+    assert_holds(bridges.load(path, weights=["head", "model"]), model, optimizer)
+
+
+def test_a_tie_that_copying_broke_is_pointed_out(path):
+    model, optimizer = trained()
+    assert not noted(bridges.load(save(path, model, optimizer)), "saved as copies")
+    copies = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    torch.save({"model": copies, "optimizer": optimizer.state_dict()}, path)
+    assert noted(bridges.load(path), "'head.weight' equal trained weights")
+    assert_holds(bridges.load(path, model=Net(1)), model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"names": {"weight", "bias"}}, "in the optimizer's order, or"),
+        ({"names": list(small().named_parameters())}, "in the optimizer's order, or"),
+        ({"weights": 3}, "weights= has '3'"),
+        ({"optimizer": jaxoptim.adamw()}, "is an optax transformation"),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_refused(path, arguments, message):
+    with pytest.raises(MigrationError, match=message):
+        bridges.load(save(path, *trained(small())), **arguments)
+
+
+def test_a_folder_of_jaxoptims_own_is_sent_to_restore(tmp_path):
+    jaxoptim.save(tmp_path, jaxoptim.Run.start({"w": jnp.ones(2)}, jaxoptim.sgd(0.1)))
+    with pytest.raises(MigrationError, match=r"jaxoptim\.restore opens it"):
+        bridges.load(tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -338,6 +407,15 @@ def test_an_old_adamw_file_looks_like_adam_and_has_to_be_named(path, given):
     with pytest.raises(MigrationError, match=r"run\.pt: .*'Adam', 'AdamW'.*optimizer="):
         bridges.load(save_as_torch_1_5(path, model, optimizer))
     assert_continues(bridges.load(path, optimizer=given), model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "claim"), [("AdamW", "RAdam"), ("RAdam", "Adam"), ("Adam", "AdamW")]
+)
+def test_a_class_that_the_file_contradicts_is_refused(path, kind, claim):
+    save(path, *trained(small(), kind=getattr(optim, kind)))
+    with pytest.raises(MigrationError, match=f"as {kind} saves them, not {claim}"):
+        bridges.load(path, optimizer=claim)
 
 
 def test_without_decay_the_two_are_the_same(path):

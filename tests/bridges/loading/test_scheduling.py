@@ -130,6 +130,35 @@ def test_a_rate_that_left_the_formula_needs_a_word(tmp_path):
     assert_same_rates(bridges.load(path, scheduler="StepLR"), optimizer, scheduler)
 
 
+def test_two_schedulers_are_confirmed_as_the_error_says(tmp_path):
+    model = small()
+    optimizer = optim.Adam(model.parameters(), 0.1)
+    first, second = lrs.StepLR(optimizer, 3, 0.5), lrs.ExponentialLR(optimizer, 0.9)
+    train(model, optimizer, [first, second])
+    optimizer.param_groups[0]["lr"] /= 2
+    path = save(tmp_path / "run.pt", model, optimizer, first, second=second.state_dict())
+    with pytest.raises(MigrationError, match="pass scheduler='ExponentialLR'"):
+        bridges.load(path)
+    run = bridges.load(path, scheduler="ExponentialLR")
+    assert_continues(run, model, optimizer, [first, second])
+
+
+@pytest.mark.parametrize("mode", ["cycle", "iterations"])
+def test_a_cyclic_schedulers_function_is_not_passed_over(tmp_path, mode):
+    def build(optimizer):
+        return lrs.CyclicLR(
+            optimizer, 0.01, 0.1, 3, scale_fn=lambda x: 1 / max(x, 1), scale_mode=mode
+        )
+
+    path, _, optimizer, scheduler = saved_run(tmp_path, build)
+    if mode == "cycle":
+        assert noted(bridges.load(path), "does not save a scale_fn")
+    else:
+        with pytest.raises(MigrationError, match="CyclicLR with a scale_fn"):
+            bridges.load(path)
+    assert_same_rates(bridges.load(path, scheduler=build, total_steps=30), optimizer, scheduler)
+
+
 class Warm(lrs.ExponentialLR):
     def __init__(self, optimizer):
         self.warmup = 8
