@@ -125,6 +125,11 @@ def _reconcile(
             f"{facts}. If it steps after each micro-batch, pass accumulate=jaxoptim.Accumulation("
             f"n, schedule_clock='call'). If the updates were only skipped, pass step={position}."
         )
+    elif (every or 1) > 1 and updates == (position + 1) * (every or 1):
+        raise MigrationError(
+            f"{facts}. It seems that an epoch has ended but scheduler.step() is still due. Call it "
+            "first; for a file, load it into torch, step the scheduler and use from_torch."
+        )
     elif insist or (every or 1) > 1:
         raise MigrationError(
             f"{facts}, which is not one step in {every or 1} updates. Check steps_per_epoch=, "

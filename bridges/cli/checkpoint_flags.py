@@ -74,8 +74,11 @@ def read_names(text: str | None) -> Any:
     """Names, or `INDEX=NAME`, between commas or on the lines of a file; or a JSON file."""
     if text is None:
         return None
-    with contextlib.suppress(OSError):  # Then it is no file's name.
+    try:
         text = pathlib.Path(text).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:  # Then it is the names themselves, unless it looks like a file's.
+        if text.endswith((".txt", ".json")):
+            raise ConfigError(f"--names cannot read {text}: {error.strerror}.") from None
     if text.lstrip().startswith(("[", "{")):
         try:
             return json.loads(text)

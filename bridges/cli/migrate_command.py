@@ -151,7 +151,12 @@ def _migrate(
         return [], f"after {verdict.steps} steps on both sides, {figures}."
     reach("Done")
     stepped = "No steps were compared: the optimizer needs the model's loss, or trains nothing."
-    if verdict.steps:
+    if verdict.steps and verdict.bound >= 1:
+        stepped = (
+            f"{verdict.steps} steps on both sides show nothing: at this rate and precision, "
+            f"rounding is as large as the movement of {verdict.name!r}."
+        )
+    elif verdict.steps:
         stepped = (
             f"{verdict.steps} steps in torch and in JAX agree on {verdict.tensors} tensors: at "
             f"worst, {figures}."

@@ -51,6 +51,17 @@ class Contents:
                     if not torch.is_tensor(child):
                         self.homes |= {id(t): (*keys, key) for _, t in _tensors(child, "")}
         else:
+            # A state dict may have the other parts put right into it: dict(**weights, opt=...).
+            dotted = {k: c for k, c in _children(node) if "." in k and torch.is_tensor(c)}
+            if any(map(_could_train, dotted.values())):
+                self.add(
+                    {
+                        k: c
+                        for k, c in _children(node)
+                        if torch.is_tensor(c) and k not in _STEP_KEYS
+                    },
+                    keys,
+                )
             for key, child in _children(node):
                 if key in _STEP_KEYS and _is_count(child):
                     self.steps[*keys, key] = int(child)

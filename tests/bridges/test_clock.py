@@ -78,3 +78,12 @@ def test_a_group_that_was_added_after_the_scheduler_follows_it(make, total_steps
     train(model, optimizer, scheduler, range(3, 5))
     run = bridges.from_torch(model, optimizer, scheduler, total_steps=total_steps)
     assert_continues(run, model, optimizer, scheduler)
+
+
+def test_an_epochs_last_scheduler_step_that_is_still_due_is_named():
+    model = small()
+    optimizer = optim.Adam(model.parameters())
+    scheduler = lrs.StepLR(optimizer, 1)
+    train(model, optimizer, steps=range(4))
+    with pytest.raises(MigrationError, match="still due"):
+        bridges.from_torch(model, optimizer, scheduler, steps_per_epoch=4)

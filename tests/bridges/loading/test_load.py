@@ -448,3 +448,9 @@ def test_an_ambiguity_lists_the_first_open_index_too(path):
     save(path, *trained(model, lambda m: m[1].parameters()))
     with pytest.raises(MigrationError, match=r"'0\.weight', '1\.weight'; .*'0\.bias', '1\.bias'"):
         bridges.load(path)
+
+
+def test_weights_and_optimizer_side_by_side_in_one_dict(path):
+    model, optimizer = trained()
+    torch.save(dict(**model.state_dict(), opt=optimizer.state_dict(), step=torch.tensor(3)), path)
+    assert_holds(bridges.load(path), model, optimizer)
