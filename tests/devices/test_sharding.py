@@ -56,7 +56,7 @@ def collectives(tx, mode, grads=None, grad_specs=SPECS, specs=SPECS):
     return re.findall(COLLECTIVE, text) + ["gathers a parameter"] * len(gathered)
 
 
-QUICK = {"AdamW", "Adafactor", "Lamb", "LBFGS", "Muon"}
+QUICK = {"AdamW", "Lamb"}
 REDUCING = {"Adafactor", "Lamb", "LBFGS", "Muon", "SparseAdam"}
 
 
@@ -83,7 +83,9 @@ def test_every_optimizer(entry, mode):
 
 
 @every_mode
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "guard" else pytest.mark.slow) for n in WRAPPERS]
+)
 def test_wrappers_need_no_collective_but_one_for_a_norm(name, mode):
     # An automatic mesh hides layouts from the program, and reduces over each mesh axis apart.
     specs = SPECS | {"a": P("x"), "b": P(None, "x")} if mode == "auto" else SPECS

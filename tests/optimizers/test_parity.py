@@ -138,7 +138,7 @@ def random_arguments(name, rng):
 
 
 @every_torch_optimizer
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_random_settings(name, seed):
     rng = np.random.default_rng([seed, *name.encode()])
     assert_parity(name, random_arguments(name, rng), seed=seed)
