@@ -49,16 +49,23 @@ def torch_adamw(**implementation: bool) -> Callable:
     return functools.partial(torch.optim.AdamW, lr=RATE, **implementation)
 
 
+def adamw_table(name: str, model: shapes.Shapes, rounds: int) -> Table:
+    contenders = {
+        "optax": in_jax(optax.adamw(RATE), model),
+        **ours(jaxoptim.adamw(RATE), model),
+        "torch default": in_torch(torch_adamw(), model),
+        "torch foreach": in_torch(torch_adamw(foreach=True), model),
+        "torch fused": in_torch(torch_adamw(fused=True), model),
+    }
+    return Table(f"AdamW, {name}", contenders, 28 * size(model), rounds)
+
+
 def adamw() -> Iterator[Table]:
-    for name, model, rounds in ("MiniLM", shapes.minilm(), 41), ("GPT-2", shapes.gpt2(), 11):
-        contenders = {
-            "optax": in_jax(optax.adamw(RATE), model),
-            **ours(jaxoptim.adamw(RATE), model),
-            "torch default": in_torch(torch_adamw(), model),
-            "torch foreach": in_torch(torch_adamw(foreach=True), model),
-            "torch fused": in_torch(torch_adamw(fused=True), model),
-        }
-        yield Table(f"AdamW, {name}", contenders, 28 * size(model), rounds)
+    yield adamw_table("MiniLM", shapes.minilm(), 31)
+
+
+def gpt2() -> Iterator[Table]:
+    yield adamw_table("GPT-2", shapes.gpt2(), 11)
 
 
 def guard() -> Iterator[Table]:
@@ -160,16 +167,22 @@ def show(table: Table, bandwidth: float) -> None:
 
 
 PARTS = {
-    part.__name__: part for part in (adamw, guard, accumulate, rows, leaves, towers, namesakes)
+    part.__name__: part
+    for part in (adamw, gpt2, guard, accumulate, rows, leaves, towers, namesakes)
 }
 
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
+
+def main(parts: list[str]) -> None:
+    if unknown := set(parts) - set(PARTS):
         sys.exit(f"Unknown parts {sorted(unknown)}. Choose from {', '.join(PARTS)}.")
     bandwidth = memory_bandwidth()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, optax {optax.__version__},")
     print(f"torch {torch.__version__} on {TORCH_DEVICE}, {os.cpu_count()} cores.")
     print(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s.")
-    for part in sys.argv[1:] or PARTS:
+    for part in parts or PARTS:
         for table in PARTS[part]():
             show(table, bandwidth)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
