@@ -7,15 +7,15 @@ if TYPE_CHECKING:
     from bridges.export import to_torch
     from bridges.live import from_torch
     from bridges.loading.load import load
-    from bridges.parity import check_parity
-    from bridges.report import ParityReport
+    from bridges.parity.check import check_parity
+    from bridges.parity.report import ParityReport
 
 __all__ = ["ParityReport", "check_parity", "from_torch", "load", "to_torch"]
 
 # torch takes seconds to import and is optional, so it loads with the first name that needs it.
 _HOMES = {
-    "ParityReport": "report",
-    "check_parity": "parity",
+    "ParityReport": "parity.report",
+    "check_parity": "parity.check",
     "from_torch": "live",
     "load": "loading.load",
     "to_torch": "export",

@@ -129,7 +129,7 @@ def _migrate(
     from bridges.loading.checkpoint import open_checkpoint
     from bridges.loading.load import blaming
     from bridges.loading.rebuilding import rebuild
-    from bridges.tensors import borrowing
+    from bridges.models.tensors import borrowing
     from jaxoptim.training.checkpoint.comparing import first_difference
 
     # The run shares the mapped files, so it is written and stepped before torch steps them.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import jaxoptim
-from bridges.parity import check_parity
+from bridges.parity.check import check_parity
+from bridges.parity.report import ParityReport
 from bridges.references import reference
-from bridges.report import ParityReport
 from jaxoptim.core.registry import SCHEDULES, Entry
 
 _RATE = 0.1

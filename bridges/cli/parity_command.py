@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from bridges.cli.output import print_json, print_table, say
-from bridges.report import ParityReport
+from bridges.parity.report import ParityReport
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES, Entry
 from jaxoptim.dialects.schema import one_of, parse

@@ -13,9 +13,9 @@ from bridges.export.states import optimizer_state
 from bridges.export.wrappers import check_wrapper, fill_optimizer, scaler_state
 from bridges.layouts import Convert, Place, Rename, find_places
 from bridges.layouts.place import join
-from bridges.tensors import to_tensor
-from bridges.weights import Weight, read_weights
-from bridges.wrappers import unwrap
+from bridges.models.tensors import to_tensor
+from bridges.models.weights import Weight, read_weights
+from bridges.optimizers.wrappers import unwrap
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.training.run import Run

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.optim import lr_scheduler as lrs
 
-from bridges.clock import position_of
 from bridges.export.contents import Contents
-from bridges.plateaus import read_plateau
+from bridges.schedulers.clock import position_of
+from bridges.schedulers.plateaus import read_plateau
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.schedules.compose import Product, Sequential
 from jaxoptim.schedules.stretch import PerEpoch, Scaled

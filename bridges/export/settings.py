@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from bridges.classes import entry_of
-from bridges.clock import position_of
 from bridges.export.contents import Contents
 from bridges.export.positions import family, move_to, rebase, restore_patience
 from bridges.export.states import Places, trained_places
-from bridges.groups import plain, read_arguments
-from bridges.replay import ReplayError, replay
-from bridges.wrappers import unwrap
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.groups import plain, read_arguments
+from bridges.optimizers.wrappers import unwrap
+from bridges.schedulers.clock import position_of
+from bridges.schedulers.replay import ReplayError, replay
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.globs import matching
 from jaxoptim.core.registry import Entry

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import torch
 
-from bridges.classes import entry_of
 from bridges.export.contents import Contents
 from bridges.layouts import Place
 from bridges.layouts.place import join, join_slots
+from bridges.models.tensors import to_tensor
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.source_state import to_source
+from bridges.optimizers.wrappers import Unwrapped
 from bridges.references import reference
-from bridges.source_state import to_source
-from bridges.tensors import to_tensor
-from bridges.wrappers import Unwrapped
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import Entry
 from jaxoptim.core.state import RuleState, find_states

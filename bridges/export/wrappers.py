@@ -10,8 +10,8 @@ from bridges.export.contents import Contents
 from bridges.export.states import Places, trained_places
 from bridges.layouts import Place
 from bridges.layouts.place import join
-from bridges.tensors import to_tensor
-from bridges.wrappers import Unwrapped, read_scaler, rewrap, unwrap
+from bridges.models.tensors import to_tensor
+from bridges.optimizers.wrappers import Unwrapped, read_scaler, rewrap, unwrap
 from jaxoptim.core.errors import MigrationError
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from bridges.layouts.place import Place, Shape
-from bridges.tensors import Array
+from bridges.models.tensors import Array
 from jaxoptim.core.errors import MigrationError, suggestion
 from jaxoptim.core.globs import matching
 from jaxoptim.core.layout import Axes, flax_axes

@@ -11,8 +11,8 @@ from flax import nnx
 from torch import nn
 
 from bridges.layouts.place import Place
-from bridges.targets import Target
-from bridges.weights import BATCH_NORMS, Use, Weight
+from bridges.models.targets import Target
+from bridges.models.weights import BATCH_NORMS, Use, Weight
 from jaxoptim.core.errors import MigrationError, listing
 
 _NORMS = (nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm, nnx.BatchNorm)

@@ -7,8 +7,8 @@ from typing import TypeAlias
 from flax import nnx
 
 from bridges.layouts.place import Place
-from bridges.targets import Target
-from bridges.weights import Weight
+from bridges.models.targets import Target
+from bridges.models.weights import Weight
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import lineage
 

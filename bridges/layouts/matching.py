@@ -9,8 +9,8 @@ from bridges.layouts.conversions import Function
 from bridges.layouts.evidence import Choices, settle
 from bridges.layouts.place import Place
 from bridges.layouts.spelling import Option, Rename, options, plain, renamer
-from bridges.targets import Leaf, Target
-from bridges.weights import Use, Weight
+from bridges.models.targets import Leaf, Target
+from bridges.models.weights import Use, Weight
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import lineage
 

@@ -10,8 +10,8 @@ from bridges.layouts.defaults import default_notes
 from bridges.layouts.matching import match
 from bridges.layouts.place import Place
 from bridges.layouts.spelling import Rename
-from bridges.targets import Target, read_target, run_target
-from bridges.weights import Weight
+from bridges.models.targets import Target, read_target, run_target
+from bridges.models.weights import Weight
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import Tree, with_leaves
 from jaxoptim.training.run import Run

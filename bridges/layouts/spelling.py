@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from bridges.layouts.conversions import THIRDS
-from bridges.weights import Layer, Use, Weight
+from bridges.models.weights import Layer, Use, Weight
 from jaxoptim.core.errors import MigrationError, suggestion
 from jaxoptim.core.names import lineage, nearest_in
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from bridges.loading.keys import bare_names, common_prefix
 from bridges.loading.trainer_models import names_on_disk
-from bridges.weights import Skeleton
+from bridges.models.weights import Skeleton
 from jaxoptim.core.errors import MigrationError, listing
 
 _STATISTICS = ("running_mean", "running_var")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridges.classes import entry_of
-from bridges.groups import plain
 from bridges.loading.saved_optimizers import SavedOptimizer
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.groups import plain
 from bridges.references import reference
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 

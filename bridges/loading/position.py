@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from bridges.clock import counted_updates
 from bridges.loading.checkpoint import Checkpoint
 from bridges.loading.options import Options
 from bridges.loading.saved_schedulers import position_in
-from bridges.wrappers import unwrap
+from bridges.optimizers.wrappers import unwrap
+from bridges.schedulers.clock import counted_updates
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.recipe.recipe import Recipe
 

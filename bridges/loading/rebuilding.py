@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from bridges.classes import is_lookahead
-from bridges.clock import position_of, read_clock
 from bridges.live import from_torch
 from bridges.loading.checkpoint import Checkpoint
 from bridges.loading.optimizer_classes import Kind, settle_class
@@ -19,7 +17,9 @@ from bridges.loading.position import Position, find_position
 from bridges.loading.recipes import split_by_recipe, under_recipe
 from bridges.loading.saved_optimizers import SavedOptimizer
 from bridges.loading.scheduling import Rescheduling, share_out
-from bridges.wrappers import unwrap
+from bridges.optimizers.classes import is_lookahead
+from bridges.optimizers.wrappers import unwrap
+from bridges.schedulers.clock import position_of, read_clock
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.training.run import Run

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from bridges.groups import plain
+from bridges.optimizers.groups import plain
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.names import named_leaves, with_leaves
 from jaxoptim.core.state import (

@@ -12,9 +12,6 @@ import torch
 from torch.optim import Optimizer
 from torch.optim import lr_scheduler as lrs
 
-from bridges.clock import position_of
-from bridges.closed_forms import NoClosedFormError, Translator
-from bridges.groups import plain
 from bridges.loading.saved_schedulers import (
     UnknownSchedulerError,
     loadable,
@@ -23,8 +20,11 @@ from bridges.loading.saved_schedulers import (
     rebuild_scheduler,
     settings_of,
 )
-from bridges.replay import stand_in_for
-from bridges.warmups import WARMUPS, warmup_factor
+from bridges.optimizers.groups import plain
+from bridges.schedulers.clock import position_of
+from bridges.schedulers.closed_forms import NoClosedFormError, Translator
+from bridges.schedulers.replay import stand_in_for
+from bridges.schedulers.warmups import WARMUPS, warmup_factor
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 from jaxoptim.schedules import Schedule, scaled
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 import jaxoptim
-from bridges.classes import entry_of, is_flattened
 from bridges.layouts import find_places
 from bridges.loading.rebuilding import Rebuilt
 from bridges.loading.recipes import groups_by_name, settings_at
-from bridges.tensors import to_numpy
-from bridges.weights import read_weights
-from bridges.wrappers import unwrap
+from bridges.models.tensors import to_numpy
+from bridges.models.weights import read_weights
+from bridges.optimizers.classes import entry_of, is_flattened
+from bridges.optimizers.wrappers import unwrap
 from jaxoptim.core.names import map_named, named_leaves
 from jaxoptim.recipe.group import Group
 from jaxoptim.training.run import Run

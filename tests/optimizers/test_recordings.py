@@ -5,9 +5,9 @@ import numpy as np
 import torch
 
 import jaxoptim
+from bridges.optimizers.source_state import to_source
+from bridges.optimizers.wrappers import unwrap
 from bridges.references import reference
-from bridges.source_state import to_source
-from bridges.wrappers import unwrap
 from tests.optimizers.recordings import (
     RECORDED,
     arrays,

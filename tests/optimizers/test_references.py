@@ -12,9 +12,9 @@ from torch.optim import lr_scheduler as lrs
 
 import bridges
 import jaxoptim
+from bridges.optimizers.source_state import count_of
+from bridges.optimizers.wrappers import rewrap, unwrap
 from bridges.references import apex, pretrained_bert, reference
-from bridges.source_state import count_of
-from bridges.wrappers import rewrap, unwrap
 from jaxoptim import ConfigError, MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.state import find_states

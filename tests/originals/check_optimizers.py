@@ -9,8 +9,8 @@ import torch
 
 import bridges
 import jaxoptim
+from bridges.optimizers.source_state import to_source
 from bridges.references import reference
-from bridges.source_state import to_source
 from tests.cases import as_numpy, error
 from tests.optimizers.sessions import FOREIGN, Session, each, rich
 from tests.originals.packages import MODULES, cerebras, pretrained_bert

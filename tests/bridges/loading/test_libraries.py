@@ -12,7 +12,7 @@ from torch import optim
 from torch.optim import lr_scheduler as lrs
 
 import bridges
-from bridges.warmups import warmup_factor
+from bridges.schedulers.warmups import warmup_factor
 from jaxoptim import MigrationError
 from tests.bridges.loading.runs import assert_continues, noted, small, train
 

@@ -13,9 +13,9 @@ import numpy as np
 import optax
 import torch
 
-from bridges.classes import entry_of
-from bridges.source_state import renamed
-from bridges.tensors import to_numpy
+from bridges.models.tensors import to_numpy
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.source_state import renamed
 from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.state import slots_by_name

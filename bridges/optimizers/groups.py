@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bridges.classes import entry_of
+from bridges.optimizers.classes import entry_of
 from bridges.references.pretrained_bert import SCHEDULES
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import Entry

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from bridges.classes import entry_of, origin_of
 from bridges.layouts import Place
-from bridges.source_state import count_of
-from bridges.tensors import to_numpy
-from bridges.towers import Driven
-from bridges.weights import Weight
+from bridges.live.towers import Driven
+from bridges.models.tensors import to_numpy
+from bridges.models.weights import Weight
+from bridges.optimizers.classes import entry_of, origin_of
+from bridges.optimizers.source_state import count_of
 from jaxoptim.core.errors import listing
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bridges.closed_forms import NoClosedFormError, Translator
-from bridges.groups import entry_of, read_arguments
-from bridges.replay import ReplayError, replay
+from bridges.optimizers.groups import entry_of, read_arguments
+from bridges.schedulers.closed_forms import NoClosedFormError, Translator
+from bridges.schedulers.replay import ReplayError, replay
 from jaxoptim import schedules
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.schedules import Schedule

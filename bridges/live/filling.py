@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import optax
 import torch
 
-from bridges.classes import entry_of
 from bridges.layouts import Place
-from bridges.plateaus import with_patience
-from bridges.slots import fill_lbfgs, fill_slots
-from bridges.source_state import from_source
-from bridges.towers import Tower
-from bridges.wrappers import Scaling, Tensors
+from bridges.live.slots import fill_lbfgs, fill_slots
+from bridges.live.towers import Tower
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.source_state import from_source
+from bridges.optimizers.wrappers import Scaling, Tensors
+from bridges.schedulers.plateaus import with_patience
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
 from jaxoptim.core.state import RuleState, map_states
 from jaxoptim.transforms.accumulation import AccumulateState

@@ -8,10 +8,10 @@ import numpy as np
 import optax
 import torch
 
-from bridges.classes import entry_of, origin_of
-from bridges.report import ParityReport
-from bridges.tensors import to_numpy
-from bridges.trajectories import (
+from bridges.models.tensors import to_numpy
+from bridges.optimizers.classes import entry_of, origin_of
+from bridges.parity.report import ParityReport
+from bridges.parity.trajectories import (
     Array,
     MakeOptimizer,
     Problem,

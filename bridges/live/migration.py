@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from bridges.clock import Clock, counted_updates, position_of, read_clock
-from bridges.filling import fill_state, with_masters
 from bridges.layouts import Convert, Rename, place_weights, split_notes
-from bridges.notes import weight_notes
-from bridges.towers import Driven, build_groups
-from bridges.weights import read_weights
-from bridges.wrappers import Scaling, read_scaler, unwrap
+from bridges.live.filling import fill_state, with_masters
+from bridges.live.notes import weight_notes
+from bridges.live.towers import Driven, build_groups
+from bridges.models.weights import read_weights
+from bridges.optimizers.wrappers import Scaling, read_scaler, unwrap
+from bridges.schedulers.clock import Clock, counted_updates, position_of, read_clock
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.recipe.recipe import Recipe

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from bridges.groups import plain
 from bridges.layouts import Place
+from bridges.optimizers.groups import plain
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.state import RuleState, slot_templates, with_slots
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from bridges.classes import entry_of
+from bridges.optimizers.classes import entry_of
 from bridges.references import reference
 from jaxoptim.core.registry import Entry
 

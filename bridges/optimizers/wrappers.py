@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from bridges.classes import entry_of, is_flattened, is_lookahead
-from bridges.source_state import count_of
+from bridges.optimizers.classes import entry_of, is_flattened, is_lookahead
+from bridges.optimizers.source_state import count_of
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.transforms.loss_scale import LossScale
 from jaxoptim.transforms.slow_weights import Lookahead

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.optim import lr_scheduler as lrs
 
-from bridges.groups import plain
-from bridges.warmups import recognize
+from bridges.optimizers.groups import plain
+from bridges.schedulers.warmups import recognize
 from jaxoptim import schedules
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.registry import SCHEDULES

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from bridges.cerebras_schedulers import CerebrasScheduling, is_cerebras
-from bridges.classes import entry_of
-from bridges.clock import Clock
-from bridges.groups import plain
 from bridges.layouts import Place
-from bridges.plateaus import read_plateau
-from bridges.schedulers import Scheduling
-from bridges.source_state import count_of
-from bridges.weights import Weight
-from bridges.wrappers import Unwrapped
+from bridges.models.weights import Weight
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.groups import plain
+from bridges.optimizers.source_state import count_of
+from bridges.optimizers.wrappers import Unwrapped
+from bridges.schedulers.cerebras import CerebrasScheduling, is_cerebras
+from bridges.schedulers.clock import Clock
+from bridges.schedulers.plateaus import read_plateau
+from bridges.schedulers.scheduling import Scheduling
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.globs import escape
 from jaxoptim.recipe.group import Group

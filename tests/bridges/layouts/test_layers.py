@@ -17,7 +17,7 @@ from torch import nn
 
 import bridges
 import jaxoptim
-from bridges.weights import Skeleton
+from bridges.models.weights import Skeleton
 from jaxoptim import MigrationError
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from bridges.classes import entry_of
-from bridges.closed_forms import NoClosedFormError
-from bridges.groups import DECOUPLED_IN_ADAM, plain
-from bridges.schedulers import Arguments, Scheduling
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.groups import DECOUPLED_IN_ADAM, plain
+from bridges.schedulers.closed_forms import NoClosedFormError
+from bridges.schedulers.scheduling import Arguments, Scheduling
 from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules import Schedule

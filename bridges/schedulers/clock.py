@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from bridges.source_state import count_of
+from bridges.optimizers.source_state import count_of
 from jaxoptim import schedules
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.fields import Count, PositiveCount, checked

@@ -1,0 +1,1 @@
+"""Runs a torch optimizer and an optax transformation side by side."""
