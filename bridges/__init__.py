@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from bridges.extras import naming_extras
+
 if TYPE_CHECKING:
     from bridges.export import to_torch
     from bridges.live import from_torch
@@ -25,13 +27,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bridges' has no attribute {name!r}")
-    try:
+    with naming_extras(f"bridges.{name}"):
         return getattr(importlib.import_module(f"bridges.{_HOMES[name]}"), name)
-    except ModuleNotFoundError as error:
-        if error.name not in ("torch", "safetensors"):
-            raise
-        message = f"bridges.{name} needs {error.name}. Install the extra jaxoptim[torch]."
-        raise ModuleNotFoundError(message, name=error.name) from error
 
 
 def __dir__() -> list[str]:

@@ -13,11 +13,10 @@ from bridges.cli.list_command import list_all
 from bridges.cli.migrate_command import migrate
 from bridges.cli.output import complain
 from bridges.cli.parity_command import parity
+from bridges.extras import MissingExtraError, naming_extras
 from jaxoptim.core.errors import JaxoptimError
 
 __all__ = ["app", "main"]
-
-_EXTRAS = {"torch": "torch", "safetensors": "torch", "matplotlib": "plot"}
 
 app = typer.Typer(
     name="jaxoptim",
@@ -35,17 +34,14 @@ def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
-            return command(*args, **kwargs)
-        except JaxoptimError as error:
+            with naming_extras("This"):
+                return command(*args, **kwargs)
+        except (JaxoptimError, MissingExtraError) as error:
             message = str(error)
         except BrokenPipeError:  # typer ends quietly, as `| head` expects.
             raise
         except OSError as error:
             message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-        except ModuleNotFoundError as error:
-            if (package := str(error.name).partition(".")[0]) not in _EXTRAS:
-                raise
-            message = f"This needs {package}. Run: pip install 'jaxoptim[{_EXTRAS[package]}]'"
         complain(f"Error: {message}")
         raise typer.Exit(2)
 

@@ -1,0 +1,22 @@
+"""Names the extra that brings a missing package."""
+
+import contextlib
+from collections.abc import Iterator
+
+EXTRAS = {"torch": "torch", "safetensors": "torch", "matplotlib": "plot"}
+
+
+class MissingExtraError(ModuleNotFoundError):
+    """An optional package is not installed. The message says how to install it."""
+
+
+@contextlib.contextmanager
+def naming_extras(needer: str) -> Iterator[None]:
+    """Has a failed import of an optional package say that `needer` needs it, and the way out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in EXTRAS:
+            raise
+        message = f"{needer} needs {package}. Run: pip install 'jaxoptim[{EXTRAS[package]}]'"
+        raise MissingExtraError(message, name=package) from None
