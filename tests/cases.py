@@ -71,7 +71,8 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
     assert actual.keys() == expected.keys()
     for name in expected:
         a, b = (
-            x.detach().numpy() if torch.is_tensor(x) else x for x in (actual[name], expected[name])
+            x.detach().numpy() if hasattr(x, "detach") else x
+            for x in (actual[name], expected[name])
         )
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, err_msg=name)
 
@@ -86,7 +87,7 @@ def error(actual, reference, start):
 
 
 def as_numpy(value):
-    return value.detach().numpy().copy() if torch.is_tensor(value) else np.asarray(value)
+    return value.detach().numpy().copy() if hasattr(value, "detach") else np.asarray(value)
 
 
 def torch_params(tree):
