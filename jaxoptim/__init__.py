@@ -1,6 +1,6 @@
 """torch.optim as optax transformations that compute what torch computes."""
 
-from jaxoptim import dialects, schedules
+from jaxoptim import dialects, extend, schedules
 from jaxoptim.core.errors import ConfigError, JaxoptimError, MigrationError, TreeError
 from jaxoptim.core.gradients import has_gradient
 from jaxoptim.core.rows import Rows
@@ -74,6 +74,7 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
     "dialects",
+    "extend",
     "frozen",
     "guard",
     "has_gradient",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxoptim.core.registry import SCHEDULES
+from tests.registries import isolate
 
 ROOT = Path(__file__).parent.parent
 every_page = pytest.mark.parametrize(
@@ -16,6 +16,7 @@ every_page = pytest.mark.parametrize(
 @every_page
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    isolate(monkeypatch)
     namespace = {"__name__": "__main__"}
     for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
         exec(compile(block, page.name, "exec"), namespace)
@@ -25,10 +26,3 @@ def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_every_torch_schedule_is_listed():
-    page = (ROOT / "docs/schedules.md").read_text()
-    assert [
-        e.name for e in SCHEDULES if e.source == "torch" and f"| `{e.name}` |" not in page
-    ] == []

@@ -9,7 +9,7 @@ import torch
 
 from bridges.export.contents import Contents
 from bridges.export.settings import restore_settings, undone_on_error
-from bridges.export.states import optimizer_state
+from bridges.export.states import group_counts, optimizer_state
 from bridges.export.wrappers import check_wrapper, fill_optimizer, scaler_state
 from bridges.layouts import Convert, Place, Rename, find_places
 from bridges.layouts.place import join
@@ -72,6 +72,7 @@ def to_torch(
     for each in parts:
         check_wrapper(each, by_tensor, contents)
     states = [optimizer_state(each, by_tensor, contents) for each in parts]
+    counts = [count for each in parts for count in group_counts(each, by_tensor, contents)]
     scale = scaler_state(scaler, parts, contents, notes)
     with undone_on_error(optimizers, schedulers):
         for each in optimizers:
@@ -86,6 +87,8 @@ def to_torch(
             weight.tensor.copy_(value)
     for each, state in zip(optimizers, states, strict=True):
         fill_optimizer(each, state, by_tensor, contents)
+    for group, count in counts:
+        group["step"] = count
     if scaler is not None and scale is not None:
         scaler.load_state_dict(scale)
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}

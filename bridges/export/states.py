@@ -1,6 +1,6 @@
 """Builds what a torch optimizer keeps for each parameter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from bridges.layouts import Place
 from bridges.layouts.place import join, join_slots
 from bridges.models.tensors import to_tensor
 from bridges.optimizers.classes import entry_of
+from bridges.optimizers.extensions import specimen
 from bridges.optimizers.source_state import to_source
 from bridges.optimizers.wrappers import Unwrapped
 from bridges.references import reference
@@ -47,6 +48,21 @@ def optimizer_state(
         )
         for group, param, own in trained
     ]
+
+
+def group_counts(
+    parts: Unwrapped, places: Places, contents: Contents
+) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each group in which a user's optimizer counts its updates, with that count."""
+    entry = entry_of(parts.optimizer)
+    for group in parts.optimizer.param_groups if entry.torch_class is not None else ():
+        own = [place for p in group["params"] for place in trained_places(places[id(p)], contents)]
+        if not own:
+            continue
+        count = max(int(contents.slots(place.name)["step"]) for place in own)
+        smallest = min(group["params"], key=torch.numel)
+        if "step" in group or "step" in specimen(entry, group, smallest, stepped=count > 0)[0]:
+            yield group, count
 
 
 def trained_places(places: Sequence[Place], contents: Contents) -> Sequence[Place]:

@@ -64,6 +64,11 @@ def weight_notes(
                 f"{type(optimizer).__module__}.{type(optimizer).__name__} is taken for a copy of "
                 f"{entry_of(optimizer).source}'s, by its name and keys. check_parity can tell."
             )
+        if origin_of(optimizer) == "user":
+            yield (
+                f"{entry_of(optimizer).name} goes on under the rule that was registered for it. "
+                "check_parity can tell whether the two agree."
+            )
         if "initial_lr" in optimizer.param_groups[0] and not schedulers and plateau is None:
             yield "The optimizer has had a scheduler, but none was passed: its rate stays as it is."
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:

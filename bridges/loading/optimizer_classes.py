@@ -9,9 +9,11 @@ import torch
 
 from bridges.loading.saved_optimizers import SavedOptimizer
 from bridges.optimizers.classes import entry_of
-from bridges.optimizers.groups import plain
+from bridges.optimizers.extensions import settings_of, slots_of
+from bridges.optimizers.groups import plain, read_arguments
 from bridges.references import reference
-from jaxoptim.core.errors import MigrationError, listing, suggestion
+from jaxoptim.core.errors import ConfigError, MigrationError, listing, suggestion
+from jaxoptim.core.registry import OPTIMIZERS, Entry
 
 
 class Kind(NamedTuple):
@@ -73,6 +75,11 @@ _BASES = {"GlobalAdam": Kind("torch", "Adam"), "GlobalRMSprop": Kind("torch", "R
 _ALIKE = ("Adadelta", "Adagrad", "ASGD", "RMSprop", "Rprop", "SGD")
 
 
+def extensions() -> dict[Kind, Entry]:
+    """The classes that users have registered."""
+    return {Kind(e.source, e.name): e for e in OPTIMIZERS if e.torch_class is not None}
+
+
 @functools.cache
 def defaults_of(kind: Kind) -> dict[str, Any]:
     """The settings that this release of the class puts in a group."""
@@ -86,14 +93,15 @@ def settle_class(
     """The class that the user gave, or else the only one that fits, or the only one hinted at."""
     if given is not None or saved.class_name is not None:
         return _named(saved, given, notes)
-    fitting = [kind for kind in _LAYOUTS if _has_layout(kind, saved) and _has_only_own(kind, saved)]
+    fitting = _fitting(saved)
     if len(hinted := [kind for kind in fitting if kind in hints]) == 1:
         notes.append(f"The optimizer is {hinted[0]}, by its keys and by the recipe or arguments.")
         return hinted[0]
     if not fitting:
         raise MigrationError(
             f"{_described(saved)}, as no optimizer that jaxoptim knows does. If it is one that "
-            "`jaxoptim list` shows, name it with optimizer=."
+            "`jaxoptim list` shows, name it with optimizer=. If it is your own, first import the "
+            "module that registers it."
         )
     if len(fitting) > 1 and not _amount_to_the_same(fitting, saved):
         raise MigrationError(
@@ -120,9 +128,10 @@ def _named(saved: SavedOptimizer, given: Any, notes: list[str]) -> Kind:
             given = f"{'torch' if module.startswith('torch') else module.split('.')[-1]}.{name}"
     if isinstance(given, str):
         *source, name = re.split(r"[.:/]", given.lower().replace("torch.optim.", "torch."))
-        kinds = [k for k in _LAYOUTS if k.name.lower() == name and source in ([], [k.source])]
+        known = [*_LAYOUTS, *extensions()]
+        kinds = [k for k in known if k.name.lower() == name and source in ([], [k.source])]
         if not kinds:
-            near = suggestion(given, map(str, _LAYOUTS))
+            near = suggestion(given, map(str, known))
             raise MigrationError(f"optimizer= is {given!r}, which jaxoptim does not know. {near}")
     else:
         if isinstance(given, type):
@@ -133,11 +142,15 @@ def _named(saved: SavedOptimizer, given: Any, notes: list[str]) -> Kind:
     fitting = [kind for kind in kinds if _has_layout(kind, saved)]
     if not fitting:
         raise MigrationError(f"{_described(saved)}, which is not what {kinds[0]} saves.")
-    kind = next((kind for kind in fitting if _has_only_own(kind, saved)), fitting[0])
+    closest = [kind for kind in fitting if _has_only_own(kind, saved)] or fitting
+    if len(closest) > 1 and closest[-1] not in _LAYOUTS:
+        choices = listing(".".join(kind) for kind in closest)
+        raise MigrationError(f"optimizer={given!r} is ambiguous. Pass one of {choices}.")
+    kind = closest[0]
     if kind.name == "Adam" and saved.groups[0].get("decoupled_weight_decay"):
         notes.append("The optimizer is Adam with decoupled_weight_decay, which is AdamW.")
     elif kind.source == "torch" and "foreach" in saved.groups[0]:  # Since then, they all differ.
-        exact = [k for k in _LAYOUTS if _has_layout(k, saved) and _has_only_own(k, saved)]
+        exact = _fitting(saved)
         if exact and kind not in exact:
             raise MigrationError(
                 f"{_described(saved)}, as {exact[0]} saves them, not {kind}. Leave optimizer= out."
@@ -145,7 +158,31 @@ def _named(saved: SavedOptimizer, given: Any, notes: list[str]) -> Kind:
     return kind
 
 
+def _fitting(saved: SavedOptimizer) -> list[Kind]:
+    known = [*_LAYOUTS, *extensions()]
+    return [kind for kind in known if _has_layout(kind, saved) and _has_only_own(kind, saved)]
+
+
+def _has_rules_layout(entry: Entry, saved: SavedOptimizer) -> bool:
+    """Whether it has the settings of a user's factory, and the slots of the rule behind that."""
+    required = {key for key in settings_of(entry) if key in entry.spelling}
+    for group, states in zip(saved.groups, saved.states, strict=True):
+        if not required <= set(group):
+            return False
+        arguments = {k: v for k, v in read_arguments(entry, group).items() if k in required}
+        try:
+            slots = slots_of(entry, arguments)
+        except ConfigError:
+            return False
+        kept = [{k for k, v in state.items() if v is not None} - {"step"} for state in states]
+        if not all(each <= slots for each in kept):
+            return False
+    return True
+
+
 def _has_layout(kind: Kind, saved: SavedOptimizer) -> bool:
+    if kind not in _LAYOUTS:
+        return _has_rules_layout(extensions()[kind], saved)
     settings, slots, counts = _LAYOUTS[kind]
     allowed = {"step", "RMS", *slots.split()}
     return all({"lr", *settings.split()} <= set(group) for group in saved.groups) and all(
@@ -158,6 +195,8 @@ def _has_layout(kind: Kind, saved: SavedOptimizer) -> bool:
 def _has_only_own(kind: Kind, saved: SavedOptimizer) -> bool:
     """Whether the groups lack the settings of other classes, and have values that this one has."""
     group, states = saved.groups[0], saved.all_states
+    if (entry := extensions().get(kind)) is not None:
+        return not (set(group) & _all_settings()) - settings_of(entry) - entry.ignored
     own = {*defaults_of(kind), *defaults_of(_BASES.get(kind.name, kind)), "warmup", "t_total"}
     if (set(group) & _all_settings()) - own - {"l2_regularization_rate"}:
         return False
@@ -177,14 +216,16 @@ def _has_only_own(kind: Kind, saved: SavedOptimizer) -> bool:
 
 
 def _amount_to_the_same(kinds: list[Kind], saved: SavedOptimizer) -> bool:
+    if any(kind not in _LAYOUTS for kind in kinds):
+        return False
     if {kind.name for kind in kinds} == {"Adam", "AdamW"} and len(kinds) == 2:
         return not _is_set(saved, "weight_decay")
     return all(kind.name == kinds[0].name and kind.name in _ALIKE for kind in kinds)
 
 
-@functools.cache
 def _all_settings() -> set[str]:
-    return {key for kind in _LAYOUTS for key in defaults_of(kind)}
+    built_in = {key for kind in _LAYOUTS for key in defaults_of(kind)}
+    return built_in.union(*map(settings_of, extensions().values()))
 
 
 def _foreign_switches(saved: SavedOptimizer) -> list[str]:

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from bridges.optimizers.extensions import extension_of
 from bridges.references import reference
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS, Entry
@@ -33,7 +34,7 @@ def entry_of(optimizer: Any) -> Entry:
 
 
 def origin_of(optimizer: Any) -> str:
-    """Whose class it is: the "reference" (torch's own are that), the "original", or a "copy"."""
+    """Whose class it is: the "reference" (as torch's are), the "original", a "copy" or a user's."""
     return _recognise(optimizer)[1]
 
 
@@ -57,15 +58,18 @@ def _recognise(optimizer: Any) -> tuple[Entry, str]:
         for entry in (e for e in OPTIMIZERS if e.name == base.__name__ != "Lookahead"):
             if _same_step(type(optimizer), base) and (origin := _origin(entry, base, keys)):
                 return entry, origin
+        if (own := extension_of(base)) and _same_step(type(optimizer), base):
+            return own, "user"
     name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
     raise MigrationError(
         f"{name} has a step that jaxoptim does not know. Pass one of the optimizers that "
-        "`jaxoptim list` shows; if yours wraps one, pass the one inside."
+        "`jaxoptim list` shows; if yours wraps one, pass the one inside. To add yours, give its "
+        "rule this class as the torch_class= of jaxoptim.extend.register."
     )
 
 
 def _origin(entry: Entry, base: type, keys: set[str]) -> str | None:
-    if entry.source not in ("torch", *_PACKAGES):  # A user's own rule has no torch class.
+    if entry.source not in ("torch", *_PACKAGES):  # A user's is not known by its name.
         return None
     if base is reference(entry.source, entry.name):
         return "reference"

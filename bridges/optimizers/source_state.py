@@ -9,7 +9,10 @@ import numpy as np
 import torch
 
 from bridges.optimizers.classes import entry_of
+from bridges.optimizers.extensions import slots_of, specimen
+from bridges.optimizers.groups import read_arguments
 from bridges.references import reference
+from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import Entry
 
 State: TypeAlias = Mapping[str, Any]
@@ -32,6 +35,8 @@ _LONG_UNDERFLOWED = 2**24
 
 def renamed(entry: Entry, state: State) -> dict[str, Any]:
     """The entries of `state` that jaxoptim has too, under its names and in its shapes."""
+    if entry.torch_class is not None:  # A user's rule has its torch class's names.
+        return {key: value for key, value in state.items() if value is not None}
     slots = {theirs: ours for ours, theirs in _KEYS.get((entry.source, entry.name), {}).items()}
     found = {
         slots.get(key, key): value.unsqueeze(_REDUCED_AXES[key]) if key in _REDUCED_AXES else value
@@ -47,6 +52,8 @@ def from_source(entry: Entry, group: State, state: State, updates: int = 0) -> d
     `updates`, the number that the run has made, stands in for a count that the source lacks.
     """
     found = renamed(entry, state)
+    if entry.torch_class is not None:
+        return _with_count(entry, group, found, updates)
     if found and entry.source == "torch":
         found.setdefault("step", 1)  # SGD and Muon keep no count, only whether they have begun.
     elif found:
@@ -57,18 +64,36 @@ def from_source(entry: Entry, group: State, state: State, updates: int = 0) -> d
     return found
 
 
+def _with_count(entry: Entry, group: State, slots: State, updates: int) -> dict[str, Any]:
+    """The slots of a user's optimizer, which may count in them, in its groups or not at all."""
+    if "step" in slots:
+        return {**slots, "step": int(slots["step"])}
+    if not slots and slots_of(entry, read_arguments(entry, group)):
+        return {}
+    if "step" in group:
+        return {**slots, "step": int(group["step"])}
+    if not updates and (counts := [key for key, value in slots.items() if type(value) is int]):
+        raise MigrationError(
+            f"{entry.name} seems to count its updates in {listing(counts)}, where the bridge reads "
+            "only 'step'. Rename that, or pass the updates so far as step=."
+        )
+    return {**slots, "step": max(updates, 1 if slots else 0)}
+
+
 def to_source(
     optimizer: torch.optim.Optimizer, group: State, param: torch.Tensor, slots: State
 ) -> dict[str, Any]:
     """What an optimizer from outside torch.optim keeps in `optimizer.state[param]`.
 
     Args:
-        optimizer: An original, or one of `bridges.references`.
+        optimizer: An original, one of `bridges.references`, or a user's.
         group: The parameter's group.
         param: The parameter.
         slots: jaxoptim's slots: tensors in torch's layout, and numbers, "step" among them.
     """
     entry = entry_of(optimizer)
+    if entry.torch_class is not None:
+        return _to_own(entry, group, param, slots)
     # The reference knows which keys the source keeps, and their shapes and types.
     kind: Any = reference(entry.source, entry.name)
     blank = object.__new__(kind).start(torch.empty_like(param, device="meta"), group)
@@ -78,6 +103,17 @@ def to_source(
         if key in blank:
             values[key] = _running_power(float(beta), int(slots["step"]) + 1, param.dtype)
     return {key: _shaped(values[key], like, param) for key, like in blank.items()}
+
+
+def _to_own(entry: Entry, group: State, param: torch.Tensor, slots: State) -> dict[str, Any]:
+    _, blank = specimen(entry, group, param, stepped=bool(slots["step"]))
+    kept = {key: like for key, like in blank.items() if like is not None}
+    if odd := [key for key in kept if key not in slots]:
+        raise MigrationError(
+            f"{entry.name} keeps {listing(odd)} in torch, but its rule has only {listing(slots)}. "
+            "Give the rule a slot of each name."
+        )
+    return {**blank, **{key: _shaped(slots[key], like, param) for key, like in kept.items()}}
 
 
 def count_of(group: State, state: State) -> int | None:
@@ -111,5 +147,5 @@ def _underflow(beta: float, power: torch.Tensor) -> int:
 
 def _shaped(value: Any, like: Any, param: torch.Tensor) -> Any:
     if not isinstance(like, torch.Tensor):
-        return int(value)
+        return float(value) if isinstance(like, float) else int(value)
     return torch.as_tensor(value, dtype=like.dtype, device=param.device).reshape(like.shape)

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from bridges.optimizers.classes import entry_of, is_flattened, is_lookahead
+from bridges.optimizers.extensions import check_settings
 from bridges.optimizers.source_state import count_of
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.transforms.loss_scale import LossScale
@@ -42,10 +43,16 @@ class Unwrapped:
 
 def unwrap(optimizer: Any) -> Unwrapped:
     """Any optimizer that `entry_of` knows, in parts."""
-    entry_of(optimizer)
+    entry = entry_of(optimizer)
     if is_lookahead(optimizer):
         return _unwrap_lookahead(optimizer)
-    return _unflatten(optimizer) if is_flattened(optimizer) else Unwrapped(optimizer)
+    if is_flattened(optimizer):
+        return _unflatten(optimizer)
+    if entry.torch_class is None:
+        return Unwrapped(optimizer)
+    check_settings(entry, optimizer)
+    counts = [int(group["step"]) for group in optimizer.param_groups if "step" in group]
+    return Unwrapped(optimizer, calls=max(counts, default=None))
 
 
 def rewrap(optimizer: Any, parts: Unwrapped) -> None:

@@ -101,7 +101,8 @@ def _float64_bound(optimizer: torch.optim.Optimizer) -> float:
         return 1e-6 if isinstance(optimizer, torch.optim.LBFGS) else 1e-9
     if origin == "original" and (entry.source == "cerebras" or entry.name == "RAdam"):
         return 1e-4
-    return {"Muon": 1e-3, "LBFGS": 1e-6}.get(entry.name, 1e-9)
+    looser = {("torch", "Muon"): 1e-3, ("torch", "LBFGS"): 1e-6}
+    return looser.get((entry.source, entry.name), 1e-9)
 
 
 def _precision(dtype: Any) -> Any:

@@ -3,10 +3,13 @@
 They let parity be checked, and checkpoints be read, on a machine without the original packages.
 """
 
+import pkgutil
+
 import torch
 
 from bridges.references import apex, cerebras, emmental, pretrained_bert, slm_lab
-from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.core.errors import MigrationError
+from jaxoptim.core.registry import OPTIMIZERS, Entry
 
 __all__ = ["reference"]
 
@@ -23,4 +26,18 @@ _MODULES = {
 def reference(source: str, name: str) -> type[torch.optim.Optimizer]:
     """The torch class for `jaxoptim.optimizer(name, source)`. It takes the same arguments."""
     entry = OPTIMIZERS.find(name, source)
-    return getattr(_MODULES[entry.source], entry.name)
+    if entry.source in _MODULES:
+        return getattr(_MODULES[entry.source], entry.name)
+    return _registered_class(entry)
+
+
+def _registered_class(entry: Entry) -> type[torch.optim.Optimizer]:
+    given = entry.torch_class
+    blame = f"{entry.source}.{entry.name} was registered with torch_class={given!r}"
+    try:
+        kind = pkgutil.resolve_name(given) if isinstance(given, str) else given
+    except (ImportError, AttributeError, ValueError) as error:
+        raise MigrationError(f"{blame}, which cannot be imported: {error}.") from error
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise MigrationError(f"{blame}. Give it a subclass of torch.optim.Optimizer.")
+    return kind

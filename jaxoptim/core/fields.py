@@ -102,9 +102,13 @@ PositiveNumber: TypeAlias = Annotated[float, number(gt=0)]
 
 # A rule is built with schedules but steps with their values, so these have no static type.
 Real: TypeAlias = Annotated[Any, hyper()]
+"""The type of a rule's field that takes any finite number, or a schedule."""
 NonNegative: TypeAlias = Annotated[Any, hyper(ge=0)]
+"""The type of a rule's field that takes a finite number from 0 up, or a schedule."""
 Positive: TypeAlias = Annotated[Any, hyper(gt=0)]
+"""The type of a rule's field that takes a finite number above 0, or a schedule."""
 Beta: TypeAlias = Annotated[Any, hyper(ge=0, lt=1)]
+"""The type of a rule's field that takes a number in [0, 1), or a schedule."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,12 +3,23 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.fields import FieldError
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
+Spelling: TypeAlias = Mapping[str, str | tuple[str, ...]]
+
+BUILT_IN_SOURCES = (
+    *("torch", "cerebras", "slm_lab", "pretrained_bert", "emmental", "apex"),
+    *("recap", "consistency"),  # These have only schedules.
+)
+
+
+def parts_of(ours: str | tuple[str, ...]) -> tuple[str, ...]:
+    """The factory's arguments that one of the source's stands for."""
+    return (ours,) if isinstance(ours, str) else ours
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,14 +34,16 @@ class Entry:
             for the parts of a tuple.
         ignored: Arguments that are accepted and change nothing.
         fixed: Arguments that the source stores but that can have only one value.
+        torch_class: For a user's optimizer, its class in torch or the dotted path to that.
     """
 
     source: str
     name: str
     factory: Callable[..., Any]
-    spelling: Mapping[str, str | tuple[str, ...]]
+    spelling: Spelling
     ignored: frozenset[str]
     fixed: Mapping[str, Any]
+    torch_class: type | str | None = None
 
     def default(self, argument: str) -> Any:
         """The default of one of the source's arguments."""
@@ -49,8 +62,10 @@ class Entry:
     def build(self, arguments: Mapping[str, Any]) -> Any:
         """Calls the factory with arguments in the source's spelling, which errors use too."""
         translated = dict(pair for item in arguments.items() for pair in self._translate(*item))
+        parameters = inspect.signature(self.factory).parameters
         for argument, ours in self.spelling.items():
-            if self.default(argument) is inspect.Parameter.empty and ours not in translated:
+            absent = (parameters[part] for part in parts_of(ours) if part not in translated)
+            if any(each.default is each.empty for each in absent):
                 raise ConfigError(f"{self.name} needs the argument {argument!r}.")
         try:
             return self.factory(**translated)
@@ -72,9 +87,8 @@ class Entry:
         ours = self.spelling[argument]
         if isinstance(ours, str):
             return [(ours, value)]
-        if not (isinstance(value, Sequence) or getattr(value, "shape", None)) or len(value) != len(
-            ours
-        ):
+        is_many = isinstance(value, Sequence) or getattr(value, "shape", None)
+        if not is_many or len(value) != len(ours):
             raise FieldError(self.name, argument, f"should be {len(ours)} values, not {value!r}")
         return list(zip(ours, value, strict=True))
 
@@ -92,11 +106,20 @@ def _key(name: Any) -> str:
     return str(name).lower().replace("_", "")
 
 
+def _home(factory: Any) -> Any:
+    """The path of a module's function. Any other callable is only ever itself."""
+    has_path = inspect.isfunction(factory) and "<" not in factory.__qualname__
+    return (factory.__module__, factory.__qualname__) if has_path else factory
+
+
 class Registry:
     """The entries of one kind, by source and by name in any letter case, with or without `_`."""
 
-    def __init__(self, kind: str, ignored: Sequence[str] = (), **renamed: str) -> None:
+    def __init__(
+        self, kind: str, ignored: Sequence[str] = (), if_own: str = "", **renamed: str
+    ) -> None:
         self._kind, self._ignored, self._renamed = kind, frozenset(ignored), renamed
+        self._if_own = if_own
         self._entries: dict[str, dict[str, Entry]] = {}
 
     def __iter__(self) -> Iterator[Entry]:
@@ -113,38 +136,57 @@ class Registry:
         """A decorator that enters a factory. `renamed` maps the source's arguments to its own."""
 
         def enter(factory: _Factory) -> _Factory:
-            entries = self._entries.setdefault(source, {})
-            if _key(name) in entries:
-                raise ConfigError(f"{source} already has the {self._kind} {name!r}. Rename yours.")
-            parameters = inspect.signature(factory).parameters
-            spelling = {k: v for k, v in self._renamed.items() if v in parameters} | renamed
-            taken = {p for v in spelling.values() for p in ([v] if isinstance(v, str) else v)}
-            spelling |= {ours: ours for ours in parameters if ours not in taken}
-            entries[_key(name)] = Entry(source, name, factory, spelling, self._ignored, fixed or {})
+            self.add(source, name, factory, renamed, fixed or {})
             return factory
 
         return enter
 
+    def add(
+        self,
+        source: str,
+        name: str,
+        factory: Callable[..., Any],
+        renamed: Spelling,
+        fixed: Mapping[str, Any],
+        torch_class: type | str | None = None,
+    ) -> None:
+        """Enters a factory. It replaces only an earlier definition of the same function."""
+        old = self._entries.get(source, {}).get(_key(name))
+        if old is not None and _home(old.factory) != _home(factory):
+            raise ConfigError(f"{source} already has the {self._kind} {name!r}. Rename yours.")
+        parameters = inspect.signature(factory).parameters
+        spelling = {**{k: v for k, v in self._renamed.items() if v in parameters}, **renamed}
+        taken = {part for ours in spelling.values() for part in parts_of(ours)}
+        spelling |= {ours: ours for ours in parameters if ours not in taken}
+        # A factory that takes an argument of such a name means something by it.
+        ignored = self._ignored.difference(spelling)
+        self.put(Entry(source, name, factory, spelling, ignored, fixed, torch_class))
+
     def put(self, entry: Entry) -> None:
-        """Enters an entry that was made by hand, in place of any of the same name."""
+        """Enters a whole entry, in place of any of the same name."""
         self._entries.setdefault(entry.source, {})[_key(entry.name)] = entry
 
     def find(self, name: str, source: str) -> Entry:
         """The entry for a name, or an error that suggests near ones."""
         source = str(source).lower().replace("-", "_")
+        if_own = "" if source in BUILT_IN_SOURCES else self._if_own.format(f"{source}.{name}")
         if source not in self._entries:
-            raise ConfigError(f"Unknown source {source!r}. {suggestion(source, self._entries)}")
+            near = suggestion(source, self._entries)
+            raise ConfigError(f"Unknown source {source!r}. {near}{if_own}")
         entries = self._entries[source]
         if _key(name) not in entries:
             near = suggestion(str(name), (entry.name for entry in entries.values()))
             if _key(name) in self._entries["torch"]:
                 near = "torch has one: leave source= out."
-            raise ConfigError(f"{source} has no {self._kind} {name!r}. {near}")
+            raise ConfigError(f"{source} has no {self._kind} {name!r}. {near}{if_own}")
         return entries[_key(name)]
 
 
-# These options pick one of torch's implementations of the same arithmetic.
 OPTIMIZERS = Registry(
-    "optimizer", ignored=("foreach", "fused", "capturable", "differentiable"), lr="learning_rate"
+    "optimizer",
+    # These options pick one of torch's implementations of the same arithmetic.
+    ignored=("foreach", "fused", "capturable", "differentiable"),
+    if_own=" If {} is your own, first import the module that registers it.",
+    lr="learning_rate",
 )
 SCHEDULES = Registry("schedule")

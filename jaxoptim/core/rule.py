@@ -19,10 +19,19 @@ Coefficients: TypeAlias = Mapping[str, Any]
 
 
 class Leaf(NamedTuple):
-    """One parameter as a rule sees it: real, and in at least float32."""
+    """One parameter as a rule sees it: real, and in at least float32.
+
+    Attributes:
+        grad: The gradient, after `maximize` and any coupled weight decay.
+        param: The parameter. It is None if `update` got no params and `needs_params` is False.
+        slots: The slots by name. Write them with `store`.
+        axes: The permutation for which `grad.transpose(axes)` has torch's layout. A tuple in it
+            lists axes that torch holds as one.
+        active: Whether this step counts. `store` and `lift` heed it, so a rule need not.
+    """
 
     grad: jax.Array
-    param: Any  # It may be None if the rule does not need it.
+    param: Any
     slots: Slots
     axes: Axes
     active: Any = True
@@ -102,12 +111,18 @@ class Hyperparameters(Checked):
 class Rule(Hyperparameters, abc.ABC):
     """An update rule for one parameter. `lift` turns it into an optax transformation.
 
-    A subclass declares its hyper-parameters as fields, names its `slots` and writes `step`. By
-    the time `coefficients` and `step` run, every schedule has been replaced by its value.
+    A subclass is a frozen, keyword-only dataclass with a `name`, which checkpoints store. It
+    declares its hyper-parameters as fields, names its `slots` and writes `step`. Every rule has
+    the fields `learning_rate`, `weight_decay`, `decoupled_weight_decay` and `maximize`.
+
+    By the time `coefficients` and `step` run, each schedule has been replaced by its value, which
+    may be traced. `at`, `first_rate`, `replace` and `cast` are `lift`'s own, and may change.
     """
 
     elementwise: ClassVar[bool] = True
-    """Whether each entry moves on its own. Only then can complex parameters be split in two."""
+    """Whether each entry moves on its own. A rule that reduces over a tensor, or looks at its shape
+    or axes, must set this to False. Otherwise `step` may get the real or the imaginary part of a
+    parameter, or several parameters as one flat vector with an array for each coefficient."""
 
     reads_axes: ClassVar[bool] = False
     """Whether it treats rows and columns differently, and so cannot work on a shard alone."""
@@ -118,6 +133,12 @@ class Rule(Hyperparameters, abc.ABC):
     weight_decay: NonNegative = 0.0
     decoupled_weight_decay: Flag = False
     maximize: Flag = False
+
+    def __post_init__(self) -> None:
+        kind = type(self)
+        if not isinstance(getattr(kind, "name", None), str):
+            raise ConfigError(f'{kind.__name__} needs a name. Add `name = "..."` to the class.')
+        super().__post_init__()
 
     def slots(self) -> Mapping[str, Any]:
         """The full-size slots, with the value that each starts from."""

@@ -1,0 +1,8 @@
+"""Keeps what one test registers from all others."""
+
+from jaxoptim.core.registry import OPTIMIZERS
+
+
+def isolate(monkeypatch):
+    entries = {source: dict(named) for source, named in OPTIMIZERS._entries.items()}
+    monkeypatch.setattr(OPTIMIZERS, "_entries", entries)
