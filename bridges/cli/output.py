@@ -18,7 +18,8 @@ def printable(value: Any) -> str:
 
 def say(line: Any = "", style: str = "") -> None:
     """Prints one line."""
-    Console().print(Text(printable(line), style), soft_wrap=True)
+    # In a notebook, rich would make a separate block of HTML of each line.
+    Console(force_jupyter=False).print(Text(printable(line), style), soft_wrap=True)
 
 
 def complain(message: str) -> None:
