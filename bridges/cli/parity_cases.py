@@ -52,8 +52,7 @@ def check(entry: Entry, dtype: str | None, steps: int | None) -> ParityReport:
     if "lr" in entry.spelling and entry.default("lr") is inspect.Parameter.empty:
         settings["lr"] = 0.01
     settings |= _OWN_SETTINGS.get(entry.name, {})
-    is_torch = entry.source == "torch"
-    theirs = getattr(torch.optim, entry.name) if is_torch else reference(entry.source, entry.name)
+    theirs: Any = reference(entry.source, entry.name)
     ours = entry.build(settings)
     return check_parity(lambda params: theirs(params, **settings), ours, steps=steps, dtype=dtype)
 

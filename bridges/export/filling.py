@@ -16,6 +16,7 @@ from bridges.layouts.place import join
 from bridges.models.tensors import to_tensor
 from bridges.models.weights import Weight, read_weights
 from bridges.optimizers.wrappers import unwrap
+from bridges.schedulers.pairing import as_list, schedulers_of
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.training.run import Run
@@ -56,8 +57,9 @@ def to_torch(
     Raises:
         jaxoptim.MigrationError: If the objects cannot go on as the run would.
     """
-    optimizers, schedulers = _as_list(optimizer), _as_list(scheduler)
-    _check_objects(run, model, optimizers, schedulers)
+    optimizers, schedulers = as_list(optimizer), as_list(scheduler)
+    _check_objects(run, model)
+    driving = schedulers_of(optimizers, schedulers)
     every = checked("to_torch", "steps_per_epoch", steps_per_epoch, PositiveCount | None)
     notes: list[str] = []
     weights = read_weights(model)
@@ -75,8 +77,7 @@ def to_torch(
     counts = [count for each in parts for count in group_counts(each, by_tensor, contents)]
     scale = scaler_state(scaler, parts, contents, notes)
     with undone_on_error(optimizers, schedulers):
-        for each in optimizers:
-            own = [scheduler for scheduler in schedulers if _drives(scheduler, each)]
+        for each, own in zip(optimizers, driving, strict=True):
             restore_settings(each, own, by_tensor, contents, every, model, notes)
         for note in dict.fromkeys(notes):  # Before any weight changes, as a warning may raise.
             warnings.warn(note, stacklevel=2)
@@ -95,26 +96,11 @@ def to_torch(
     return {key: _state_dict(each) for key, each in objects.items() if each is not None}
 
 
-def _as_list(objects: Any) -> list[Any]:
-    return list(objects) if isinstance(objects, list | tuple) else [objects] * (objects is not None)
-
-
-def _check_objects(run: Any, model: Any, optimizers: list[Any], schedulers: list[Any]) -> None:
+def _check_objects(run: Any, model: Any) -> None:
     if not isinstance(run, Run):
         raise MigrationError(f"run is a {type(run).__name__}. Pass a jaxoptim.Run first.")
     if not isinstance(model, torch.nn.Module):
         raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
-    for scheduler in schedulers:
-        if not any(_drives(scheduler, each) for each in optimizers):
-            raise MigrationError(
-                f"The {type(scheduler).__name__} does not drive this optimizer. Pass the scheduler "
-                "that was built on it."
-            )
-
-
-def _drives(scheduler: Any, optimizer: Any) -> bool:
-    target = getattr(scheduler, "optimizer", None)
-    return target is optimizer or target is getattr(optimizer, "optimizer", optimizer)
 
 
 def _value(

@@ -17,6 +17,7 @@ from bridges.optimizers.groups import plain, read_arguments
 from bridges.optimizers.wrappers import unwrap
 from bridges.schedulers.clock import position_of
 from bridges.schedulers.replay import ReplayError, replay
+from bridges.schedulers.scheduling import tolerance_of
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.globs import matching
 from jaxoptim.core.registry import Entry
@@ -24,8 +25,6 @@ from jaxoptim.schedules.stretch import PerEpoch
 from jaxoptim.schedules.table import Table
 
 _CHECKED_STEPS = 100
-_TOLERANCE = 1e-9  # torch's own recursion drifts from the closed form.
-_TENSOR_TOLERANCE = 1e-4
 _STORED_AS = {("cerebras", "Adam", "weight_decay"): "l2_regularization_rate"}
 
 
@@ -152,7 +151,7 @@ def _at(value: Any, step: int) -> Any:
 
 def _agrees(ours: Any, theirs: Any, step: int, group: Mapping[str, Any]) -> bool:
     """Whether torch's value is that of the run's argument at `step`."""
-    tolerance = _TENSOR_TOLERANCE if torch.is_tensor(group["lr"]) else _TOLERANCE
+    tolerance = tolerance_of(group)
     for part, value in zip(_parts(ours), _parts(theirs), strict=True):
         if value == (expected := _at(part, step)):
             continue

@@ -57,13 +57,13 @@ def fill_state(
 
     def fill_guard(node: GuardState) -> GuardState:
         if scaling is not None:
-            node = _with(node, scale=scaling.scale, clean_steps=scaling.clean_steps)
-        return _with(node, calls=updates)
+            node = with_numbers(node, scale=scaling.scale, clean_steps=scaling.clean_steps)
+        return with_numbers(node, calls=updates)
 
     state = map_states(fill_towers, state, optax.MultiTransformState)
     state = map_states(fill_masters, state, MasterState)
     state = map_states(fill_guard, state, GuardState)
-    return map_states(lambda node: _with(node, calls=calls), state, AccumulateState)
+    return map_states(lambda node: with_numbers(node, calls=calls), state, AccumulateState)
 
 
 def with_masters(params: Tree, towers: Sequence[Tower]) -> Tree:
@@ -99,7 +99,8 @@ def _with_copies(tree: Tree, slot: str, copies: Copies) -> Tree:
     return with_leaves(tree, moved)
 
 
-def _with(node: Any, **numbers: Any) -> Any:
+def with_numbers(node: Any, **numbers: Any) -> Any:
+    """A state with these values for its scalars, which keep their dtypes."""
     return node._replace(**{k: jnp.asarray(v, getattr(node, k).dtype) for k, v in numbers.items()})
 
 
@@ -110,7 +111,7 @@ def _fill_tower(state: Any, tower: Tower, step: int, updates: int, notes: list[s
     entry, group = entry_of(optimizer), optimizer.param_groups[tower.number]
 
     def fill_rule(node: RuleState) -> RuleState:
-        node = _with(node, count=updates, rate=tower.group.rate(step))
+        node = with_numbers(node, count=updates, rate=tower.group.rate(step))
         # `optimizer.state` is a defaultdict, which a lookup by [] would add to.
         if isinstance(optimizer, torch.optim.LBFGS):
             return fill_lbfgs(node, optimizer.state.get(tower.members[0][0], {}), tower.members)
@@ -123,9 +124,9 @@ def _fill_tower(state: Any, tower: Tower, step: int, updates: int, notes: list[s
 
     def fill_lookahead(node: LookaheadState) -> LookaheadState:
         slow = _with_copies(node.slow, "slow", _copies(tower, parts.slow))
-        return _with(node, count=group.get("step_counter", parts.calls))._replace(slow=slow)
+        return with_numbers(node, count=group.get("step_counter", parts.calls))._replace(slow=slow)
 
     state = map_states(fill_rule, state, RuleState)
     state = map_states(fill_lookahead, state, LookaheadState)
-    state = map_states(lambda node: _with(node, calls=updates), state, GuardState)
+    state = map_states(lambda node: with_numbers(node, calls=updates), state, GuardState)
     return state if tower.driven.plateau is None else with_patience(state, tower.driven.plateau)

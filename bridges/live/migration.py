@@ -1,4 +1,4 @@
-"""From live torch objects to a `Run`."""
+"""`from_torch`, which puts a run together from the parts that the other modules read."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from bridges.live.towers import Driven, build_groups
 from bridges.models.weights import read_weights
 from bridges.optimizers.wrappers import Scaling, read_scaler, unwrap
 from bridges.schedulers.clock import Clock, counted_updates, position_of, read_clock
+from bridges.schedulers.pairing import as_list, schedulers_of
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.recipe.recipe import Recipe
@@ -71,12 +72,12 @@ def from_torch(
     """
     if not isinstance(model, torch.nn.Module):
         raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
-    driven = _pair(_as_list(optimizer), _as_list(scheduler))
+    driven = _pair(as_list(optimizer), as_list(scheduler))
     notes: list[str] = []
     accumulation = _accumulation(accumulate, notes)
     window = 1 if accumulation is None else accumulation.every
     per_update = window if accumulation is not None and accumulation.schedule_clock == "call" else 1
-    counted = _counted(driven)
+    counted = counted_updates([each.parts for each in driven])
     clock = read_clock(
         None if counted is None else counted * per_update,
         [position_of(scheduler) for each in driven for scheduler in each.schedulers],
@@ -126,15 +127,6 @@ def _accumulation(accumulate: Any, notes: list[str]) -> Accumulation | None:
     return accumulate
 
 
-def _counted(driven: Sequence[Driven]) -> int | None:
-    """The updates so far. A wrapper's count includes those that a parameter has missed."""
-    counts = [
-        counted_updates([each.optimizer for each in driven]),
-        *(e.parts.calls for e in driven),
-    ]
-    return max((count for count in counts if count is not None), default=None)
-
-
 def _whole_updates(clock: Clock, per_update: int) -> int:
     updates, pending = divmod(clock.step, per_update)
     if pending:
@@ -161,24 +153,13 @@ def _scaling(driven: Sequence[Driven], scaler: Any, notes: list[str]) -> Scaling
     return scaling
 
 
-def _as_list(objects: Any) -> list[Any]:
-    return list(objects) if isinstance(objects, list | tuple) else [objects] * (objects is not None)
-
-
 def _pair(optimizers: list[Any], schedulers: list[Any]) -> list[Driven]:
     """Each optimizer with its own schedulers."""
     if not optimizers:
         raise MigrationError("There is no optimizer. Pass the one that trains the model.")
     parts = [unwrap(optimizer) for optimizer in optimizers]
-    for scheduler in schedulers:
-        if not any(_drives(scheduler, optimizer) for optimizer in optimizers):
-            raise MigrationError(
-                f"The {type(scheduler).__name__} does not drive this optimizer. Pass the scheduler "
-                "that was built on it."
-            )
     driven = []
-    for optimizer, unwrapped in zip(optimizers, parts, strict=True):
-        own = [scheduler for scheduler in schedulers if _drives(scheduler, optimizer)]
+    for unwrapped, own in zip(parts, schedulers_of(optimizers, schedulers), strict=True):
         plateau = next((each for each in own if isinstance(each, ReduceLROnPlateau)), None)
         if plateau is not None and len(own) > 1:
             raise MigrationError(
@@ -187,9 +168,3 @@ def _pair(optimizers: list[Any], schedulers: list[Any]) -> list[Driven]:
             )
         driven.append(Driven(unwrapped, own if plateau is None else [], plateau))
     return driven
-
-
-def _drives(scheduler: Any, optimizer: Any) -> bool:
-    """Whether it was built on this optimizer, or on the one that this wraps."""
-    target = getattr(scheduler, "optimizer", None)
-    return target is optimizer or target is getattr(optimizer, "optimizer", optimizer)

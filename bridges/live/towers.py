@@ -1,4 +1,4 @@
-"""Turns torch's parameter groups into towers, and fills their state."""
+"""Turns torch's parameter groups into towers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

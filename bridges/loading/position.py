@@ -37,9 +37,7 @@ def find_position(
     checkpoint: Checkpoint, optimizers: Sequence[Any], options: Options, notes: list[str]
 ) -> Position:
     """The position by the user's arguments, and by the file where those are silent."""
-    parts = [unwrap(optimizer) for optimizer in optimizers]
-    counts = [counted_updates([each.optimizer for each in parts]), *(each.calls for each in parts)]
-    counted = max((count for count in counts if count is not None), default=None)
+    counted = counted_updates([unwrap(optimizer) for optimizer in optimizers])
     states = [s for s in checkpoint.schedulers.values() if "num_bad_epochs" not in s]
     stepped = position_in(states[0]) if states and options.scheduler is not False else None
     if options.recipe is not None:

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 
+from bridges.live.filling import with_numbers
 from bridges.optimizers.groups import plain
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.names import named_leaves, with_leaves
@@ -72,16 +72,16 @@ class Transplant:
             case RuleState():
                 return self._rule(node, self._groups[str(tower)])
             case AccumulateState():
-                node = _with(node, calls=self.calls)
+                node = with_numbers(node, calls=self.calls)
             case ResetState():
-                node = _with(
+                node = with_numbers(
                     node, calls=self.calls, rate=self.recipe.groups[0].rate(max(self.step - 1, 0))
                 )
             case GuardState():
-                node = _with(node, calls=updates)
+                node = with_numbers(node, calls=updates)
                 if tower is None and self.run.recipe and self.run.recipe.loss_scale:
                     (guard,) = find_states(old, GuardState)
-                    node = _with(node, scale=guard.scale, clean_steps=guard.clean_steps)
+                    node = with_numbers(node, scale=guard.scale, clean_steps=guard.clean_steps)
             case MasterState():
                 for saved in find_states(old, MasterState):
                     node = node._replace(
@@ -89,13 +89,13 @@ class Transplant:
                     )
             case LookaheadState():
                 saved_counts = [each.count for each in find_states(old, LookaheadState)]
-                node = _with(node, count=saved_counts[0] if saved_counts else updates)
+                node = with_numbers(node, count=saved_counts[0] if saved_counts else updates)
             case PlateauState():
                 memory = {
                     k: plain(v) for k, v in self.plateau.items() if k in node.patience._fields
                 }
-                patience = _with(node.patience, **memory, cuts=self.cuts.get(tower, 0))
-                node = _with(node, calls=self.calls if tower is None else updates)
+                patience = with_numbers(node.patience, **memory, cuts=self.cuts.get(tower, 0))
+                node = with_numbers(node, calls=self.calls if tower is None else updates)
                 node = node._replace(patience=patience)
         return node._replace(inner=self.filled(node.inner, tower))
 
@@ -109,9 +109,5 @@ class Transplant:
         for saved in find_states(self.run.opt_state, RuleState):
             if saved.names == node.names:
                 node = node._replace(shared=saved.shared)
-        node = _with(node, count=self.run.step, rate=group.rate(self.step))
+        node = with_numbers(node, count=self.run.step, rate=group.rate(self.step))
         return with_slots(node, self._slots)
-
-
-def _with(node: Any, **numbers: Any) -> Any:
-    return node._replace(**{k: jnp.asarray(v, getattr(node, k).dtype) for k, v in numbers.items()})

@@ -8,7 +8,7 @@ from bridges.references import reference
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS, Entry
 
-_PACKAGES = {
+PACKAGES = {
     "cerebras": ("cerebras.pytorch.", "cerebras_pytorch."),
     "slm_lab": ("slm_lab.",),
     "pretrained_bert": ("pytorch_pretrained_bert.",),
@@ -69,14 +69,14 @@ def _recognise(optimizer: Any) -> tuple[Entry, str]:
 
 
 def _origin(entry: Entry, base: type, keys: set[str]) -> str | None:
-    if entry.source not in ("torch", *_PACKAGES):  # A user's is not known by its name.
+    if entry.source not in ("torch", *PACKAGES):  # A user's is not known by its name.
         return None
     if base is reference(entry.source, entry.name):
         return "reference"
     marks = _MARKS.get((entry.source, entry.name))
     if marks is not None and not marks <= keys:
         return None
-    if f"{base.__module__}.".startswith(_PACKAGES.get(entry.source, ())):
+    if f"{base.__module__}.".startswith(PACKAGES.get(entry.source, ())):
         return "original"
     return None if marks is None else "copy"
 

@@ -8,15 +8,11 @@ import jax
 import numpy as np
 import torch
 
+from bridges.optimizers.groups import OURS_ALONE
 from bridges.references import reference
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import OPTIMIZERS, Entry
 from jaxoptim.core.state import RuleState, find_states, slot_templates
-
-Entries = Mapping[str, Any]
-"""A parameter group, or one parameter's state."""
-
-_OURS_ALONE = {"mask", "layout"}
 
 
 def extension_of(kind: type) -> Entry | None:
@@ -36,7 +32,7 @@ def _path(kind: type) -> str:
 
 def settings_of(entry: Entry) -> set[str]:
     """The keys of a torch group that the registration accounts for."""
-    return {*entry.spelling, *entry.fixed} - _OURS_ALONE
+    return {*entry.spelling, *entry.fixed} - set(OURS_ALONE)
 
 
 def check_settings(entry: Entry, optimizer: torch.optim.Optimizer) -> None:
@@ -55,7 +51,7 @@ def check_settings(entry: Entry, optimizer: torch.optim.Optimizer) -> None:
         )
 
 
-def construct(entry: Entry, params: Any, group: Entries) -> torch.optim.Optimizer:
+def construct(entry: Entry, params: Any, group: Mapping[str, Any]) -> torch.optim.Optimizer:
     """The torch class on `params`, built with the settings of a group."""
     kind: Any = reference(entry.source, entry.name)
     taken = inspect.signature(kind).parameters
@@ -71,8 +67,8 @@ def construct(entry: Entry, params: Any, group: Entries) -> torch.optim.Optimize
 
 
 def specimen(
-    entry: Entry, group: Entries, param: torch.Tensor, stepped: bool
-) -> tuple[Entries, Entries]:
+    entry: Entry, group: Mapping[str, Any], param: torch.Tensor, stepped: bool
+) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     """The group and the state that the class has for such a parameter, at first or after a step."""
     stand_in = torch.nn.Parameter(torch.ones_like(param))
     optimizer = construct(entry, [stand_in], group)
@@ -82,7 +78,7 @@ def specimen(
     return optimizer.param_groups[0], optimizer.state.get(stand_in, {})
 
 
-def slots_of(entry: Entry, arguments: Entries) -> set[str]:
+def slots_of(entry: Entry, arguments: Mapping[str, Any]) -> set[str]:
     """The slots that the rule keeps for a matrix or a vector, given torch's arguments."""
     tx, found = entry.build(arguments), set[str]()
     for shape in (2, 2), (2,):

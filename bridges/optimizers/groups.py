@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bridges.optimizers.classes import entry_of
 from bridges.references.pretrained_bert import SCHEDULES
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import Entry
 
-__all__ = ["DECOUPLED_IN_ADAM", "entry_of", "plain", "read_arguments"]
+OURS_ALONE = ("mask", "layout", "initial_lr")
+"""Arguments of a factory that are no setting of a torch group."""
 
 DECOUPLED_IN_ADAM = (
     "Cerebras' Adam keeps its own decay as l2_regularization_rate, and takes a weight_decay that "
@@ -29,8 +29,7 @@ def read_arguments(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
         for key in entry.fixed
         if group.get(key, entry.fixed[key]) != entry.fixed[key]
     }
-    ours_alone = ("mask", "layout", "initial_lr")
-    keys = [key for key in entry.spelling if key in group and key not in ours_alone]
+    keys = [key for key in entry.spelling if key in group and key not in OURS_ALONE]
     return {key: plain(group[key]) for key in keys} | changed
 
 

@@ -8,11 +8,10 @@ import numpy as np
 import optax
 import torch
 
-from bridges.models.tensors import to_numpy
+from bridges.models.tensors import Array, to_numpy
 from bridges.optimizers.classes import entry_of, origin_of
 from bridges.parity.report import ParityReport
 from bridges.parity.trajectories import (
-    Array,
     MakeOptimizer,
     Problem,
     Trajectory,

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import torch
 
-from bridges.models.tensors import to_numpy
+from bridges.models.tensors import Array, to_numpy
 from bridges.optimizers.classes import entry_of
 from bridges.optimizers.source_state import renamed
 from jaxoptim.core.errors import ConfigError, MigrationError
@@ -21,7 +21,6 @@ from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.core.state import slots_by_name
 from jaxoptim.core.stock import step
 
-Array: TypeAlias = np.ndarray[Any, Any]
 Trajectory: TypeAlias = dict[tuple[str, str | None], Array]
 """The values after each step, stacked, by (parameter, slot). The parameter's own slot is None."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bridges.optimizers.classes import entry_of
+from bridges.optimizers.classes import PACKAGES, entry_of
 from bridges.optimizers.groups import DECOUPLED_IN_ADAM, plain
 from bridges.schedulers.closed_forms import NoClosedFormError
 from bridges.schedulers.scheduling import Arguments, Scheduling
@@ -13,14 +13,13 @@ from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules import Schedule
 
-_PACKAGES = ("cerebras.pytorch.", "cerebras_pytorch.")
 _CHECKED_STEPS = 200
 _TOLERANCE = 1e-4  # They compute in float32.
 
 
 def is_cerebras(scheduler: Any) -> bool:
     """Whether it is one of Cerebras' schedulers, or derives from one."""
-    return any(base.__module__.startswith(_PACKAGES) for base in type(scheduler).__mro__)
+    return any(base.__module__.startswith(PACKAGES["cerebras"]) for base in type(scheduler).__mro__)
 
 
 class CerebrasScheduling(Scheduling):
@@ -60,7 +59,7 @@ def _drives(scheduler: Any, group: Mapping[str, Any]) -> bool:
 
 def _translate(scheduler: Any, index: int) -> Schedule:
     kind = type(scheduler)
-    if not kind.__module__.startswith(_PACKAGES):
+    if not kind.__module__.startswith(PACKAGES["cerebras"]):
         raise NoClosedFormError(f"{kind.__name__} is not one of Cerebras' own schedulers")
     try:
         # A piecewise constant keeps its values only as a sequence of constants.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from bridges.optimizers.source_state import count_of
+from bridges.optimizers.wrappers import Unwrapped
 from jaxoptim import schedules
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.fields import Count, PositiveCount, checked
@@ -38,14 +39,15 @@ class Clock:
         return argument
 
 
-def counted_updates(optimizers: Sequence[torch.optim.Optimizer]) -> int | None:
-    """The highest step count of any parameter. Some optimizers keep none."""
+def counted_updates(optimizers: Sequence[Unwrapped]) -> int | None:
+    """The highest step count of any parameter or wrapper. Some optimizers keep none."""
     counts = [
-        count_of(group, optimizer.state.get(param, {}))
-        for optimizer in optimizers
-        for group in optimizer.param_groups
+        count_of(group, each.optimizer.state.get(param, {}))
+        for each in optimizers
+        for group in each.optimizer.param_groups
         for param in group["params"]
     ]
+    counts += [each.calls for each in optimizers]  # These include what a parameter has missed.
     return max((count for count in counts if count is not None), default=None)
 
 

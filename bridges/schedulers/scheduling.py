@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from bridges.optimizers.groups import entry_of, read_arguments
+from bridges.optimizers.classes import entry_of
+from bridges.optimizers.groups import read_arguments
 from bridges.schedulers.closed_forms import NoClosedFormError, Translator
 from bridges.schedulers.replay import ReplayError, replay
 from jaxoptim import schedules
@@ -20,9 +21,11 @@ from jaxoptim.schedules.table import Table
 Arguments = dict[str, Any]
 
 _CHECKED_STEPS = 1000
-# Looser than the closed forms are, because torch's own recursion drifts; a tensor rate far more.
-_TOLERANCE = 1e-9
-_TENSOR_TOLERANCE = 1e-4
+
+
+def tolerance_of(group: Mapping[str, Any]) -> float:
+    """How far torch's recursion may drift from a closed form. A tensor rate drifts far more."""
+    return 1e-4 if torch.is_tensor(group["lr"]) else 1e-9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +81,7 @@ class Scheduling:
             future = error.history
         found, edits = [], []
         for index, (rate, arguments, coming) in enumerate(zip(rates, live, future, strict=True)):
-            tolerance = _TENSOR_TOLERANCE if torch.is_tensor(groups[index]["lr"]) else _TOLERANCE
+            tolerance = tolerance_of(groups[index])
             expected = rate(self.position)
             edited = abs(arguments["lr"] - expected) > tolerance * abs(expected)
             if edited and expected and _only_factors(rate):

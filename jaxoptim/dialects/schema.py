@@ -50,12 +50,6 @@ class Section(pydantic.BaseModel):
         return data
 
 
-class OpenSection(Section):
-    """A mapping that also holds keys for other parts of its stack. They are in `model_extra`."""
-
-    model_config = pydantic.ConfigDict(extra="allow")
-
-
 class _UnknownKeyError(ValueError):
     def __init__(self, key: Any, known: list[str]) -> None:
         super().__init__(f"is an unknown key. {suggestion(str(key), known)}")

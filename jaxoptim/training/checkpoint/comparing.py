@@ -7,9 +7,8 @@ import numpy as np
 
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.checkpoint.folder import Directory, as_folder, opened
-from jaxoptim.training.checkpoint.leaves import _parts, _quoted, _read_arrays
-from jaxoptim.training.checkpoint.optimizer_state import pack_state
-from jaxoptim.training.checkpoint.saving import _pack_tree
+from jaxoptim.training.checkpoint.leaves import stored_data
+from jaxoptim.training.checkpoint.saving import pack_run
 from jaxoptim.training.run import Run
 
 _BLOCK = 2**20
@@ -17,24 +16,16 @@ _BLOCK = 2**20
 
 def first_difference(directory: Directory, run: Run) -> str | None:
     """What in the folder first differs from `run`, to the bit, or None if nothing does."""
-    packed = {
-        "params": _pack_tree(run.params),
-        "buffers": _pack_tree(run.buffers),
-        "opt_state": pack_state(run.opt_state, run.params),
-    }
-    records = {key: {name: each[name][0] for name in each} for key, each in packed.items()}
-    with opened(as_folder(directory)) as (manifest, arrays):
+    records, arrays = pack_run(run)
+    with opened(as_folder(directory)) as (manifest, path):
         recipe = manifest["recipe"] and Recipe.from_json(json.dumps(manifest["recipe"]))
         if (manifest["step"], recipe) != (run.step, run.recipe):
             return "the step or the recipe"
         if manifest["leaves"] != json.loads(json.dumps(records)):
             return "the list of arrays"
-        for part in _parts(records):
-            stored = _read_arrays(arrays, part, {section: {} for section in records})
-            for section, name in [(key, name) for key, named in part.items() for name in named]:
-                array = packed[section][name][1]
-                if array is not None and not _same(array, stored[section].pop(_quoted(name))):
-                    return f"{section}.{name}"
+        for section, name, data in stored_data(path, records, {key: {} for key in records}):
+            if name in arrays[section] and not _same(arrays[section][name], data):
+                return f"{section}.{name}"
     return None
 
 

@@ -84,6 +84,23 @@ def abstract(record: Record) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda x: _wrap(record, x), data) if "prng" in record else data
 
 
+def check_record(name: str, record: Record) -> None:
+    """Raises what a parser would, unless `pack` could have written `record`."""
+    sizes = record["shape"]
+    if not isinstance(sizes, list) or any(type(n) is not int or not 0 <= n < 2**63 for n in sizes):
+        raise ValueError(f"{name!r} has the shape {sizes!r}")
+    dtype = jnp.dtype(str(record["dtype"]))
+    if not (dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)):
+        raise ValueError(f"{name!r} has the dtype {dtype}")
+    if record["origin"] not in ("jax", "weak", "numpy", "python"):
+        raise ValueError(f"{name!r} has the origin {record['origin']!r}")
+    abstract(record)
+    if record["origin"] == "python" or record.get("clock"):
+        inline_value(record).reshape(())
+    elif "hex" in record:
+        inline_value(record)
+
+
 def check_width(records: Sections, folder: Path) -> None:
     """Raises if JAX would narrow an array that was saved under `jax_enable_x64`."""
     for section in records.values():
@@ -104,15 +121,24 @@ def inline_value(record: Record) -> np.ndarray[Any, Any]:
 def read_leaves(path: Path, records: Sections, shardings: Sections) -> dict[str, dict[str, Any]]:
     """The leaves of `records`. Those with a sharding go to their devices a shard at a time."""
     leaves: dict[str, dict[str, Any]] = {section: {} for section in records}
+    for section, name, data in stored_data(path, records, shardings):
+        leaves[section][name] = unpack(records[section][name], data, shardings[section].get(name))
+    return leaves
+
+
+def stored_data(
+    path: Path, records: Sections, shardings: Sections
+) -> Iterator[tuple[str, str, Any]]:
+    """Each leaf's section, name and array as it was stored. They are read a part at a time."""
     for part in _parts(records):
         stored = _read_arrays(path, part, shardings)
         for section, named in part.items():
             for name, record in named.items():
-                data = (
-                    inline_value(record) if "hex" in record else stored[section].pop(_quoted(name))
-                )
-                leaves[section][name] = unpack(record, data, shardings[section].get(name))
-    return leaves
+                inline = "hex" in record
+                data = inline_value(record) if inline else stored[section].pop(_quoted(name))
+                if (list(data.shape), data.dtype.name) != (list(record["shape"]), record["dtype"]):
+                    raise ValueError(f"{name!r} is stored as {data.dtype}{list(data.shape)}")
+                yield section, name, data
 
 
 def _parts(records: Sections) -> Iterator[Sections]:

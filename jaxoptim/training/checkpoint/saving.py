@@ -10,7 +10,7 @@ from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.names import Tree, named_leaves
 from jaxoptim.training.checkpoint.containers import describe
 from jaxoptim.training.checkpoint.folder import Directory, as_folder, commit
-from jaxoptim.training.checkpoint.leaves import Record, pack, write_arrays
+from jaxoptim.training.checkpoint.leaves import Record, Sections, pack, write_arrays
 from jaxoptim.training.checkpoint.optimizer_state import pack_state
 from jaxoptim.training.run import Run
 
@@ -42,11 +42,7 @@ def write_checkpoint(
             "Run.from_nnx and Run.from_train_state."
         )
     folder = as_folder(directory)
-    packed = {
-        "params": _pack_tree(run.params),
-        "buffers": _pack_tree(run.buffers),
-        "opt_state": pack_state(run.opt_state, run.params),
-    }
+    records, arrays = pack_run(run)
     manifest = {
         "step": operator.index(run.step),
         "recipe": _stored_recipe(run),
@@ -54,17 +50,28 @@ def write_checkpoint(
         "origins": {name: list(origin) for name, origin in run.origins.items()},
         "position": position,
         "trees": {"params": describe(run.params), "buffers": describe(run.buffers)},
-        "leaves": {
-            section: {name: record for name, (record, _) in named.items()}
-            for section, named in packed.items()
-        },
+        "leaves": records,
+    }
+    manifest = json.loads(json.dumps(manifest))  # As a reader will see it, for the checksum.
+    commit(folder, manifest, lambda path: write_arrays(path, arrays), overwrite)
+
+
+def pack_run(run: Run) -> tuple[Sections, Sections]:
+    """The record of each of the run's leaves, and the arrays of those that go to Orbax."""
+    packed = {
+        "params": _pack_tree(run.params),
+        "buffers": _pack_tree(run.buffers),
+        "opt_state": pack_state(run.opt_state, run.params),
+    }
+    records = {
+        section: {name: record for name, (record, _) in named.items()}
+        for section, named in packed.items()
     }
     arrays = {
         section: {name: array for name, (_, array) in named.items() if array is not None}
         for section, named in packed.items()
     }
-    manifest = json.loads(json.dumps(manifest))  # As a reader will see it, for the checksum.
-    commit(folder, manifest, lambda path: write_arrays(path, arrays), overwrite)
+    return records, arrays
 
 
 def _pack_tree(tree: Tree) -> dict[str, tuple[Record, Any]]:
