@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all bench lint
+.PHONY: demo test test-all test-slow test-originals test-tpu test-installs test-newest dist bench lint
+.NOTPARALLEL:
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/migrate_digits.py docs/digits.png
@@ -10,10 +11,28 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-all: test $(INSTALLED)-all $(INSTALLED)-libtpu
+test-all: test test-slow test-originals test-tpu test-installs test-newest
+
+test-slow: $(INSTALLED)-all
 	$(BIN)/pytest -q -n 2 -m slow
+
+test-originals: $(INSTALLED)-all
 	tests/originals/run
+
+test-tpu: $(INSTALLED)-libtpu
 	tests/devices/run_tpu
+
+test-installs: dist
+	$(BIN)/pytest -q -n 2 tests/packaging/check_installs.py
+
+# Without --most-cases every case runs, which takes much longer.
+test-newest: dist
+	tests/packaging/run_newest -n 2 --most-cases 3
+
+# The wheel is built from the sdist, so it tests that too.
+dist: $(INSTALLED)-uv
+	rm -rf dist
+	$(BIN)/uv build --quiet --python $(BIN)/python
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed.py
@@ -34,6 +53,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(INSTALLED)-all: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev-all]"
+	touch $@
+
+$(INSTALLED)-uv: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
 	touch $@
 
 # The TPU compiler stays off the environment's path: only tests/devices/run_tpu loads it.

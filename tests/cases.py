@@ -23,7 +23,9 @@ RICH = {
 }
 TORCH_NAMES = [entry.name for entry in OPTIMIZERS if entry.source == "torch"]
 every_torch_optimizer = pytest.mark.parametrize("name", TORCH_NAMES)
-every_optimizer = pytest.mark.parametrize("entry", OPTIMIZERS, ids=lambda e: f"{e.source}.{e.name}")
+every_optimizer = pytest.mark.parametrize(
+    "entry", list(OPTIMIZERS), ids=lambda e: f"{e.source}.{e.name}"
+)
 
 
 def rich(name):

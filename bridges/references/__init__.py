@@ -5,11 +5,14 @@ They let parity be checked, and checkpoints be read, on a machine without the or
 
 import pkgutil
 
-import torch
-
-from bridges.references import apex, cerebras, emmental, pretrained_bert, slm_lab
+from bridges.extras import naming_extras
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS, Entry
+
+with naming_extras(__name__):
+    import torch
+
+    from bridges.references import apex, cerebras, emmental, pretrained_bert, slm_lab
 
 __all__ = ["reference"]
 

@@ -271,7 +271,7 @@ def test_a_class_of_the_users_needs_like(tmp_path):
         ({"like": {"w": W, "b": B, "c": B}}, "no value for 'c'"),
         ({"like": {"w": W, "b": W}}, r"'b' has shape \(2,\)"),
         ({"shardings": {"w": jax.P()}}, "NamedSharding"),
-        ({"shardings": {"ww": jax.sharding.SingleDeviceSharding(jax.devices()[0])}}, "mean 'w'"),
+        ({"shardings": {"ww": jnp.zeros(1).sharding}}, "mean 'w'"),
     ],
 )
 def test_a_target_that_does_not_fit_is_refused(tmp_path, keywords, message):
