@@ -23,6 +23,7 @@ class CosineAnnealing(Schedule, kind="cosine_annealing"):
     eta_min: Number = 0.0
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The cosine's value at the steps `t`."""
         _, in_period = cycles(t, 2 * self.T_max, xp)
         height = half_cosine(since(in_period, self.T_max, xp) / self.T_max, xp)
         return self.eta_min + (self.lr - self.eta_min) * height
@@ -39,6 +40,7 @@ class CosineAnnealingWarmRestarts(Schedule, kind="cosine_annealing_warm_restarts
     eta_min: Number = 0.0
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The value of the current half cosine at the steps `t`."""
         if self.T_mult == 1:
             elapsed, length = cycles(t, self.T_0, xp)[1], float(self.T_0)
         else:

@@ -82,6 +82,7 @@ class OneCycle(Schedule, kind="one_cycle"):
             raise FieldError("OneCycle", "total_steps", "is needed, or epochs and steps_per_epoch")
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The rate at the steps `t`. `momentum` is its counterpart."""
         start = self.max_lr / self.div_factor
         return self._knots(start, self.max_lr, start / self.final_div_factor).value(t, xp)
 

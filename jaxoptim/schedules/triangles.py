@@ -69,6 +69,7 @@ class Cyclic(Schedule, kind="cyclic"):
             raise FieldError("Cyclic", "mode", f"should be {choices}, but is {self.mode!r}")
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The rate at the steps `t`. `momentum` is its counterpart."""
         return self._triangle(self.base_lr, self.max_lr).value(t, xp)
 
     @property

@@ -20,13 +20,7 @@ from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.functions import as_schedule
 from jaxoptim.transforms.towers import Claim
 
-__all__ = [
-    "configure_lr_scheduler",
-    "configure_optimizer",
-    "configure_param_groups",
-    "detect",
-    "translate",
-]
+__all__ = ["configure_lr_scheduler", "configure_optimizer", "configure_param_groups", "translate"]
 
 _LayerTypes = dict[str, str | Annotated[list[str], Field(min_length=1)]]
 

@@ -6,10 +6,11 @@ from typing import Any
 import optax
 
 from jaxoptim.dialects.consistency.gradient_check import GradientCheck, grad_sanity_check
-from jaxoptim.dialects.consistency.translation import detect, translate
+from jaxoptim.dialects.consistency.translation import detect as detect
+from jaxoptim.dialects.consistency.translation import translate
 from jaxoptim.dialects.files import load_config
 
-__all__ = ["GradientCheck", "detect", "get_optimizer", "grad_sanity_check", "translate"]
+__all__ = ["GradientCheck", "get_optimizer", "grad_sanity_check", "translate"]
 
 
 def get_optimizer(

@@ -8,10 +8,11 @@ from flax import nnx
 
 from jaxoptim.dialects.files import load_config
 from jaxoptim.dialects.recap.config import LearningRate
-from jaxoptim.dialects.recap.translation import detect, translate
+from jaxoptim.dialects.recap.translation import detect as detect
+from jaxoptim.dialects.recap.translation import translate
 from jaxoptim.dialects.schema import parse
 
-__all__ = ["build_optimizer", "compute_lr", "detect", "translate"]
+__all__ = ["build_optimizer", "compute_lr", "translate"]
 
 
 def build_optimizer(

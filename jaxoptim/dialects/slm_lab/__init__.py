@@ -9,11 +9,12 @@ from jaxoptim.dialects.schema import NonNegative, parse
 from jaxoptim.dialects.sections import count_fact
 from jaxoptim.dialects.slm_lab.clock import Clock
 from jaxoptim.dialects.slm_lab.nets import read_scheduler
-from jaxoptim.dialects.slm_lab.translation import detect, translate
+from jaxoptim.dialects.slm_lab.translation import detect as detect
+from jaxoptim.dialects.slm_lab.translation import translate
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.functions import as_schedule
 
-__all__ = ["detect", "get_lr_scheduler", "get_optim", "translate"]
+__all__ = ["get_lr_scheduler", "get_optim", "translate"]
 
 
 def get_optim(
