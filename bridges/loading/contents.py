@@ -8,6 +8,8 @@ import torch
 
 from bridges.loading.keys import bare, bare_names
 from bridges.loading.saved_optimizers import is_optimizer
+from bridges.loading.saved_schedulers import check_state
+from bridges.loading.saved_values import check_values, require_keys
 from bridges.readers.placeholders import Placeholder, fields
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 
@@ -18,6 +20,9 @@ _USUAL = frozenset(
     | {"net", "network", "net_state_dict", "module", "weights", "params", "pytorch_model"}
 )
 _STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")
+_SCALER = dict.fromkeys(
+    ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker"), 0
+)
 _DEPTH = 5
 
 
@@ -36,12 +41,15 @@ class Contents:
 
     def add(self, node: Any, keys: Keys) -> None:
         """Sorts a file's content into the parts. `keys` starts with the file's name."""
-        if is_optimizer(node):
+        if is_optimizer(node, keys[-1]):
             self.optimizers[keys] = node
         elif is_scheduler(node):
             name = {"class_name": node.class_name} if isinstance(node, Placeholder) else {}
+            check_state(fields(node))
             self.schedulers[keys] = fields(node) | name
         elif _is_scaler(node):
+            require_keys(fields(node), _SCALER, "The GradScaler")
+            check_values(fields(node), _SCALER, "The GradScaler")
             self.scalers[keys] = fields(node)
         elif not _is_container(node, len(keys)):
             if any(map(_could_train, (tensors := dict(_tensors(node, ""))).values())):
@@ -155,11 +163,13 @@ def is_scheduler(node: Any) -> bool:
     keys = set(fields(node))
     # A training loop may well save a `last_epoch` of its own.
     marks = {"base_lrs", "_last_lr", "_last_value", "_step_count", "num_bad_epochs"}
-    return "_schedulers" in keys or ("last_epoch" in keys and bool(marks & keys))
+    return "_schedulers" in keys or len((marks | {"last_epoch"}) & keys) > 1
 
 
 def _is_scaler(node: Any) -> bool:
-    return {"scale", "growth_factor", "backoff_factor"} <= set(fields(node))
+    # A config may have its settings too, but neither its scale nor its count.
+    keys = _SCALER.keys() & fields(node).keys()
+    return len(keys) > 2 and bool({"scale", "_growth_tracker"} & keys)
 
 
 def _is_module(node: Any) -> bool:

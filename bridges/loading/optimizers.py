@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from bridges.loading.optimizer_classes import Kind, defaults_of
+from bridges.loading.optimizer_checks import check_optimizer
+from bridges.loading.optimizer_classes import Kind, defaults_of, extensions
 from bridges.loading.saved_optimizers import SCALARS, SavedOptimizer
+from bridges.loading.saved_values import check_values
+from bridges.optimizers.extensions import construct
 from bridges.readers.placeholders import Placeholder, fields
 from bridges.references import apex, pretrained_bert, reference
 from jaxoptim.core.errors import MigrationError
@@ -23,6 +26,8 @@ def rebuild_optimizer(
     saved: SavedOptimizer, kind: Kind, params: Params, lookahead: Lookahead | None, notes: list[str]
 ) -> Any:
     """The optimizer over `params`, group by group, inside the wrapper that it had."""
+    if kind not in extensions():
+        check_optimizer(saved, kind, params)
     if saved.flat is not None:
         return _flattening(saved, saved.flat, kind, params)
     optimizer = _plain_optimizer(saved, kind, params)
@@ -44,14 +49,17 @@ def rebuild_optimizer(
 
 
 def _plain_optimizer(saved: SavedOptimizer, kind: Kind, params: Params) -> Optimizer:
+    own = extensions().get(kind)
     groups = [
-        _settings(kind, group) | {"params": list(members)}
+        (group if own else _settings(kind, group)) | {"params": list(members)}
         for group, members in zip(saved.groups, params, strict=True)
     ]
-    # Some constructors would allocate every slot.
-    optimizer = object.__new__(reference(*kind))
-    defaults = {key: groups[0].get(key, value) for key, value in defaults_of(kind).items()}
-    Optimizer.__init__(optimizer, groups, defaults)
+    if own:
+        optimizer = construct(own, groups, groups[0])
+    else:  # Some constructors would allocate every slot.
+        optimizer = object.__new__(reference(*kind))
+        defaults = {key: groups[0].get(key, value) for key, value in defaults_of(kind).items()}
+        Optimizer.__init__(optimizer, groups, defaults)
     for members, states in zip(params, saved.states, strict=True):
         for param, state in zip(members, states, strict=True):
             if slots := {k: _slot(kind, k, v) for k, v in state.items() if k != "RMS"}:
@@ -76,12 +84,18 @@ def _settings(kind: Kind, group: dict[str, Any]) -> dict[str, Any]:
 def _bert_schedule(group: dict[str, Any]) -> Any:
     schedule = group["schedule"]
     if not isinstance(schedule, Placeholder):
+        check_values(
+            group,
+            {"schedule": "none" if schedule is not None else None, "warmup": 0, "t_total": 0},
+            "BertAdam",
+        )
         if schedule not in pretrained_bert.SCHEDULES or group.get("warmup", -1) < 0:
             return schedule
         return pretrained_bert.SCHEDULES[schedule](group["warmup"], group["t_total"])
     for kind in pretrained_bert.SCHEDULES.values():
         if kind.__name__ == schedule.class_name:
             rebuilt = kind()
+            check_values(fields(schedule), vars(rebuilt), "BertAdam's schedule")
             vars(rebuilt).update({k: v for k, v in fields(schedule).items() if k in vars(rebuilt)})
             return rebuilt
     return schedule

@@ -2,17 +2,26 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from bridges.loading.saved_values import as_setting, misfit
 from bridges.readers.placeholders import Placeholder, fields
 from jaxoptim.core.errors import MigrationError
 
 Shape = tuple[int, ...]
 
 SCALARS = ("step", "mu_product", "eta", "mu", "beta1_power", "beta2_power", "RMS")
+_FLAT = {
+    "fp32_groups_flat": [torch.zeros(2)],
+    "dynamic_loss_scale": True,
+    "cur_scale": 0,
+    "cur_iter": 0,
+}
+_FLAT_SCALING = {"last_overflow_iter": 0, "scale_factor": 0, "scale_window": 0}
 
 
 @dataclasses.dataclass
@@ -47,8 +56,8 @@ class SavedOptimizer:
         return max((int(s["step"]) for s in self.all_states if "step" in s), default=None)
 
 
-def is_optimizer(node: Any) -> bool:
-    """Whether `node` is an optimizer or its state dict."""
+def is_optimizer(node: Any, key: str = "") -> bool:
+    """Whether `node`, which stands under `key`, is an optimizer or its state dict."""
     node = fields(node)
     if "fp32_groups_flat" in node or _is_flattened(node):
         return True
@@ -56,8 +65,17 @@ def is_optimizer(node: Any) -> bool:
         groups = node["param_groups"] if isinstance(node["param_groups"], list) else []
         return "state" in node or any({"params", "foreach"} <= set(fields(g)) for g in groups)
     state = node.get("state")
-    return (
-        set(node) == {"state"} and isinstance(state, dict) and all(map(_is_slots, state.values()))
+    if set(node) != {"state"} or not isinstance(state, dict):
+        return False
+    # torchrec saves slots alone, and plain SGD has none. Then only its key tells it from a config.
+    return all(map(_is_slots, state.values())) and (
+        "optim" in key.lower() or any(map(_has_usual_slot, state.values()))
+    )
+
+
+def _has_usual_slot(slots: Mapping[str, Any]) -> bool:
+    return bool({"step", "momentum_buffer"} & slots.keys()) and any(
+        map(torch.is_tensor, slots.values())
     )
 
 
@@ -68,15 +86,19 @@ def _is_slots(node: Any) -> bool:
 
 
 def _is_flattened(node: Mapping[Any, Any]) -> bool:
-    return bool(node) and all(str(key).startswith(("state.", "param_groups.")) for key in node)
+    has_groups = any(str(key).startswith("param_groups.") for key in node)
+    return has_groups and all(str(key).startswith(("state.", "param_groups.")) for key in node)
 
 
 def read_optimizer(key: str, node: Any, weights: Mapping[str, torch.Tensor]) -> SavedOptimizer:
     """The optimizer at `key`. One that was pickled whole refers to `weights` themselves."""
     try:
         saved = _read(key, fields(node), weights)
-        if not saved.groups or (saved.counted or 0) < 0:
-            raise ValueError("it has no groups, or a count below 0")
+        if not saved.groups:
+            raise ValueError("it has no groups")
+        for counted in (*saved.groups, *saved.all_states):
+            if complaint := misfit(counted, {"step": 0, "step_counter": 0}):
+                raise ValueError(complaint)
     except (TypeError, KeyError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise MigrationError(
             f"{key!r} is not laid out as an optimizer's state_dict() is ({error!r:.200}). Save it "
@@ -89,7 +111,17 @@ def read_optimizer(key: str, node: Any, weights: Mapping[str, torch.Tensor]) -> 
 
 def _read(key: str, node: dict[Any, Any], weights: Mapping[str, torch.Tensor]) -> SavedOptimizer:
     if "fp32_groups_flat" in node:
-        return dataclasses.replace(_read(key, node["optimizer_state_dict"], weights), flat=node)
+        like = _FLAT | (_FLAT_SCALING if node["dynamic_loss_scale"] is True else {})
+        if complaint := misfit({name: node[name] for name in like}, like):
+            raise ValueError(complaint)
+        saved = _read(key, node["optimizer_state_dict"], weights)
+        if (
+            list(map(len, saved.states)) != [1] * len(node["fp32_groups_flat"])
+            or node.get("scale_window") == 0
+            or node.get("scale_factor") == 0
+        ):
+            raise ValueError("its masters are not one a group, or its scale's settings are 0")
+        return dataclasses.replace(saved, flat=node)
     if _is_flattened(node):
         node = _unflattened(node)
     if "param_groups" not in node:
@@ -98,6 +130,8 @@ def _read(key: str, node: dict[Any, Any], weights: Mapping[str, torch.Tensor]) -
             key, [{}], states, [list(map(str, node["state"]))], has_settings=False
         )
     # A distributed checkpoint turns the keys of `state` into text, and drops it if it is empty.
+    if "state" not in node and len(node) > 1:
+        raise KeyError("state")
     state = {_label(param): slots for param, slots in node.get("state", {}).items()}
     members = [list(group.get("params", ())) for group in node["param_groups"]]
     if strays := set(state) - {_label(param) for group in members for param in group}:
@@ -108,14 +142,16 @@ def _read(key: str, node: dict[Any, Any], weights: Mapping[str, torch.Tensor]) -
         or [p if isinstance(p, str) else by_identity.get(id(p)) for p in ps]
         for group, ps in zip(node["param_groups"], members, strict=True)
     ]
+    if [len(group) for group in names] != [len(group) for group in members]:
+        raise ValueError("a group has another number of names than of parameters")
     is_named = all(isinstance(name, str) for group in names for name in group)
     return SavedOptimizer(
         key,
         [
-            {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            {k: as_setting(v) for k, v in group.items() if k not in ("params", "param_names")}
             for group in node["param_groups"]
         ],
-        [[dict(state.get(_label(param), {})) for param in group] for group in members],
+        [[{**state.get(_label(param), {})} for param in group] for group in members],
         names if is_named else None,
     )
 
@@ -150,4 +186,4 @@ def shape_of(slots: Mapping[str, Any]) -> Shape | None:
         return (*shapes["row_var"][:-1], *shapes["col_var"][-1:])
     if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:
         return (*shapes["exp_avg_sq_row"], *shapes["exp_avg_sq_col"][-1:])
-    return next(iter(shapes.values()), None)
+    return max(shapes.values(), key=lambda shape: (math.prod(shape), len(shape)), default=None)

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer, swa_utils
 from torch.optim import lr_scheduler as lrs
 
+from bridges.loading.saved_values import check_values, require_keys
 from bridges.readers.placeholders import Placeholder, enum_value, fields
 
 # Each class with the keys that every release saves, and arguments for a blank instance.
@@ -26,6 +27,11 @@ _KINDS: dict[Any, tuple[str, tuple[Any, ...]]] = {
     swa_utils.SWALR: ("_anneal_strategy anneal_epochs", (0.1,)),
 }
 _BOOKKEEPING = {"last_epoch", "base_lrs", "verbose", "optimizer", "class_name"}
+_READ = {key for keys, _ in _KINDS.values() for key in keys.split()} | {
+    *("base_lrs", "_last_lr", "base_momentums", "max_momentums", "use_beta1", "_schedulers"),
+    *("_milestones", "cooldown", "cooldown_counter", "eps", "threshold_mode"),
+}
+_OWNER = "The scheduler"
 
 
 class UnknownSchedulerError(Exception):
@@ -43,6 +49,33 @@ def needs_function(state: Mapping[str, Any]) -> bool:
     return "_schedulers" not in state and settings_of(state) <= {"lr_lambdas"}
 
 
+def check_state(state: Mapping[str, Any]) -> None:
+    """Raises if what any scheduler's position is read from is missing or of another type."""
+    check_values(state, {"last_epoch": 0, "_schedulers": [object()]}, _OWNER)
+    if "_milestones" in state or not state.get("_schedulers"):
+        require_keys(state, ["last_epoch"], _OWNER)
+    for part in state.get("_schedulers", ()):
+        check_state(fields(part))
+
+
+def load_into(scheduler: Any, state: Mapping[str, Any]) -> None:
+    """`scheduler.load_state_dict`, if each value is the kind of thing that it has now."""
+    _check_like(state := loadable(state), scheduler.state_dict())
+    scheduler.load_state_dict(state)
+
+
+def _check_like(state: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    # A class of the user's may keep anything under other keys, and None tells no type.
+    like = {key: value for key, value in own.items() if key in _READ and value is not None}
+    for part, its in zip(state.get("_schedulers", ()), like.pop("_schedulers", ()), strict=True):
+        _check_like(part, its)
+    # Without these, it would go on with the values that it was built with.
+    momenta = ("base_momentums", "max_momentums") if state.get("cycle_momentum") is True else ()
+    kept = ("base_lrs", "cooldown", "cooldown_counter", "eps", "threshold_mode", *momenta)
+    require_keys(state, [key for key in kept if key in like], _OWNER)
+    check_values(state, like, _OWNER)
+
+
 def position_in(state: Mapping[str, Any]) -> int | None:
     """How often the scheduler was stepped."""
     if "last_epoch" not in state and state.get("_schedulers"):
@@ -58,8 +91,11 @@ def loadable(state: Mapping[str, Any]) -> dict[str, Any]:
         method = str(enum_value(state.pop("anneal_func")))
         state["_anneal_func_type"] = "linear" if "linear" in method else "cos"
     if "milestones" in state:
-        counts = collections.Counter(state["milestones"])
-        state["milestones"] = collections.Counter({int(k): n for k, n in counts.items()})
+        if isinstance(counts := state["milestones"], dict):  # A distributed checkpoint has text.
+            counts = {int(k) if str(k).isdecimal() else k: n for k, n in counts.items()}
+        else:
+            check_values(state, {"milestones": [0]}, _OWNER)
+        state["milestones"] = collections.Counter(counts)
     if "_schedulers" in state:
         state["_schedulers"] = [loadable(fields(child)) for child in state["_schedulers"]]
     elif needs_function(state):
@@ -76,6 +112,7 @@ def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer | None) -> 
     if "_schedulers" in state:
         kind: Any = lrs.SequentialLR if "_milestones" in state else lrs.ChainedScheduler
         children = [rebuild_scheduler(child, optimizer) for child in state["_schedulers"]]
+        check_values(state, {"_milestones": [0], "_last_lr": [0.0]}, _OWNER)
         scheduler = object.__new__(kind)
         vars(scheduler).update(state, _schedulers=children)
     elif needs_function(state):
@@ -84,8 +121,7 @@ def rebuild_scheduler(state: Mapping[str, Any], optimizer: Optimizer | None) -> 
             "own"
         )
     else:
-        scheduler = _blank(state)
-        scheduler.load_state_dict(state)
+        load_into(scheduler := _blank(state), state)
     if pickled not in (None, type(scheduler).__name__):
         raise UnknownSchedulerError(f"is a {pickled}, which is not one of torch's")
     scheduler.optimizer = optimizer

@@ -14,12 +14,14 @@ from torch.optim import lr_scheduler as lrs
 
 from bridges.loading.saved_schedulers import (
     UnknownSchedulerError,
+    load_into,
     loadable,
     needs_function,
     position_in,
     rebuild_scheduler,
     settings_of,
 )
+from bridges.loading.saved_values import damaged
 from bridges.optimizers.groups import plain
 from bridges.schedulers.clock import position_of
 from bridges.schedulers.closed_forms import NoClosedFormError, Translator
@@ -103,8 +105,10 @@ class Rescheduling:
                 raise MigrationError(
                     f"The scheduler at {key!r} {reason}. {HOW_TO_SCHEDULE}"
                 ) from None
+            except MigrationError:
+                raise
             except (TypeError, ValueError, KeyError) as error:
-                raise MigrationError(f"The scheduler at {key!r} is damaged ({error!r}).") from None
+                raise damaged(f"The scheduler at {key!r}", repr(error)) from None
         if not schedulers:
             return []
         names = " with ".join(type(scheduler).__name__ for scheduler in schedulers)
@@ -134,7 +138,7 @@ class Rescheduling:
             warnings.simplefilter("ignore")  # torch would warn that the optimizer never steps.
             scheduler = self._own_copy(given)
             if state is not None and _is_state_of(state, scheduler):
-                scheduler.load_state_dict(loadable(state))
+                load_into(scheduler, state)
             else:
                 self._advance(scheduler, self.position if state is None else position_in(state))
         for ours, theirs in zip(
@@ -226,7 +230,7 @@ class Rescheduling:
 def same_rate(rate: float, group: Mapping[str, Any]) -> bool:
     """Whether `rate` is the group's, but for the drift of torch's recursions."""
     tolerance = 1e-4 if torch.is_tensor(group["lr"]) else 1e-7
-    floor = 1e-3 * tolerance * plain(group.get("initial_lr", 0))
+    floor = 1e-3 * tolerance * abs(plain(group.get("initial_lr", 0)))
     return math.isclose(rate, plain(group["lr"]), rel_tol=tolerance, abs_tol=floor)
 
 

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jaxoptim.core.errors import MigrationError
+
 Array: TypeAlias = np.ndarray[Any, Any]
 
 _ALIGNMENT = 64  # XLA's CPU back end adopts a buffer that is aligned so, and copies any other.
@@ -34,7 +36,13 @@ def to_numpy(value: Any) -> Array:
     tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
     if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
         return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.numpy()
+    try:
+        return tensor.numpy()
+    except TypeError:
+        raise MigrationError(
+            f"A tensor of shape {tuple(tensor.shape)} is {tensor.dtype}, which cannot be carried "
+            "over. Convert it to float32, bfloat16 or float16 in torch."
+        ) from None
 
 
 def to_jax(

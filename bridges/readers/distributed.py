@@ -79,7 +79,7 @@ class _Pieces:
                     "is compressed or not in torch.save's format. Save it again with the defaults "
                     "of FileSystemWriter."
                 )
-            document = read_zip(memoryview(file)[start:end])
+            document = read_zip(memoryview(file)[start:end], path, start)
         self.unknown |= document.unknown
         return document.content
 

@@ -27,7 +27,7 @@ def read_file(path: Path) -> Document:
         file = map_file(path)
         head = file[:32]
         if head.startswith(ZIP_MAGIC):
-            return read_zip(memoryview(file))
+            return read_zip(memoryview(file), path)
         if head.startswith(b"\x80") and LEGACY_MAGIC in head:
             return read_legacy(file)
         if head[8:9] == b"{" and head[5:8] == bytes(3):

@@ -4,6 +4,8 @@ import io
 import mmap
 import struct
 import zipfile
+import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bridges.readers.limits import UnreadableError, check_declared
@@ -13,6 +15,7 @@ from bridges.readers.storages import TensorUnpickler
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_BLOCK = 2**20
 
 
 class Document(NamedTuple):
@@ -31,8 +34,8 @@ class Document(NamedTuple):
     unknown: frozenset[str] = frozenset()
 
 
-def read_zip(data: memoryview) -> Document:
-    """The content of an archive, whose tensors share the memory of `data`."""
+def read_zip(data: memoryview, path: Path, offset: int = 0) -> Document:
+    """The content of the archive at `offset` in a file. Tensors share the memory of `data`."""
     try:
         archive = zipfile.ZipFile(_Window(data))
     except zipfile.BadZipFile:
@@ -52,7 +55,7 @@ def read_zip(data: memoryview) -> Document:
         if name not in members:
             raise ValueError(f"the archive lacks its record {name!r}")
         if name not in records:
-            records[name] = _record(archive, members[name], data)
+            records[name] = _record(archive, members[name], data, path, offset)
         return records[name]
 
     if "byteorder" in members and bytes(record("byteorder")) != b"little":
@@ -62,13 +65,31 @@ def read_zip(data: memoryview) -> Document:
     return Document(content, "torch.save", unknown=frozenset(unpickler.unknown))
 
 
-def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, data: memoryview) -> memoryview:
+def _record(
+    archive: zipfile.ZipFile, info: zipfile.ZipInfo, data: memoryview, path: Path, offset: int
+) -> memoryview:
     if info.compress_type != zipfile.ZIP_STORED:  # Someone has packed the archive again.
         with archive.open(info) as stream:
             return memoryview(bytearray(stream.read(info.file_size)))
     lengths = _LOCAL_HEADER.unpack_from(data, info.header_offset)
     start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    # torch writes 0 if it is told to compute no checksums. It checks none itself.
+    if info.CRC and _checksum(path, offset + start, info.file_size) != info.CRC:
+        raise UnreadableError(
+            f"is damaged: its record {info.filename!r} has changed since it was saved. Copy it "
+            "again. If you edited it in place, load and save it in torch."
+        )
     return data[start : start + info.file_size]
+
+
+def _checksum(path: Path, start: int, size: int) -> int:
+    """It reads the file, since a pass over the mapping would bring all of it into memory."""
+    crc = 0
+    with path.open("rb") as file:
+        file.seek(start)
+        while block := file.read(min(size, _BLOCK)):
+            crc, size = zlib.crc32(block, crc), size - len(block)
+    return crc
 
 
 def read_legacy(file: mmap.mmap) -> Document:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pydantic
 from pydantic import BeforeValidator, Field, WrapValidator
@@ -52,6 +53,11 @@ def _allow_dynamic(value: Any, check: Callable[[Any], float]) -> Any:
     if callable(value):
         return value
     if isinstance(value, jax.Array) and value.size == 1:
+        if value.dtype in (jnp.bfloat16, jnp.float16):  # 0.999 has become 1, or 1e-8 has become 0.
+            raise ValueError(
+                f"was rounded to {value.dtype}. Pass a float, or give optax.inject_hyperparams "
+                "hyperparam_dtype=jnp.float32. It should have at least 32 bits"
+            )
         if not isinstance(value, jax.core.Tracer):
             check(value)
         # It stays an array, so that state has one layout whether or not the value is traced.

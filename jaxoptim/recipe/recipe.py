@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import optax
 from pydantic import Field
@@ -126,7 +126,7 @@ class Recipe(Data, kind="recipe"):
     def from_json(cls, text: str | bytes) -> "Recipe":
         """The recipe that `to_json` wrote. Nothing in `text` is run as code."""
         try:
-            document = json.loads(text)
+            document = json.loads(text, parse_constant=_refuse)
             version, recipe = document["format"], document["recipe"]
             recipe = decode(recipe) if version == _FORMAT else None
         except ConfigError:
@@ -147,3 +147,7 @@ class Recipe(Data, kind="recipe"):
         if self.accumulation is None or self.accumulation.schedule_clock == "call":
             return call
         return call // self.accumulation.every
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"strict JSON has no {constant}")

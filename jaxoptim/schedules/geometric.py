@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated
 
+import numpy as np
+
 from jaxoptim.core.fields import AS_TUPLE, Count, NonNegativeNumber, PositiveCount
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.schedules.base import Array, Namespace, Schedule
@@ -33,7 +35,7 @@ class MultiStep(Schedule, kind="multi_step"):
     gamma: NonNegativeNumber = 0.1
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        rates = [self.lr * self.gamma**n for n in range(len(self.milestones) + 1)]
+        rates = [self.lr * np.float64(self.gamma) ** n for n in range(len(self.milestones) + 1)]
         return xp.asarray(rates, dtype=float)[how_many_reached(t, self.milestones, xp)]
 
 

@@ -18,6 +18,7 @@ from jaxoptim.dialects.schema import (
     error_at,
     one_of,
     parse,
+    real,
     require_fact,
 )
 from jaxoptim.dialects.sections import NullableSection, SharedSection, count_fact
@@ -85,7 +86,7 @@ class SchedulerConfig(NullableSection):
     lr_scheduler: Annotated[Any, BeforeValidator(_scheduler)] = None
     lr_scheduler_step_unit: _Unit = "batch"
     lr_scheduler_step_freq: PositiveCount = 1
-    warmup_steps: NonNegative = 0.0
+    warmup_steps: Annotated[float, real(ge=0, lt=2**63)] = 0.0
     warmup_unit: _Unit = "batch"
     warmup_percentage: Fraction = 0.0
     min_lr: NonNegative = 0.0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxoptim.core.errors import ConfigError, listing, suggestion
+from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.dialects.schema import KeyPath, error_at, parse, whole
 from jaxoptim.dialects.sections import count_fact, globs_fact
 from jaxoptim.dialects.slm_lab.clock import Clock, read_clock
@@ -26,7 +27,13 @@ def detect(config: Mapping[str, Any]) -> bool:
     """Whether `config` is a spec file, one spec, its agent, its net or an `optim_spec`."""
     if _specs(config) or _is_spec(config) or _is_agent(config) or _NET_KEYS & config.keys():
         return True
-    return str(config.get("name")).lower() in map(str.lower, optimizer_names())
+    name, known = str(config.get("name")).lower(), map(str.lower, optimizer_names())
+    if name in known:
+        return True
+    # A misspelt name is claimed too, for its error to offer the right one. No other stack has a
+    # name beside nothing but an optimizer's arguments.
+    arguments = {"name", *(argument for entry in OPTIMIZERS for argument in entry.spelling)}
+    return isinstance(config.get("name"), str) and config.keys() <= arguments - {"optimizer"}
 
 
 def translate(

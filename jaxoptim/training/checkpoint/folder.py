@@ -160,7 +160,7 @@ def _read_manifest(folder: Path) -> Manifest:
                 manifest["arrays"]
             ):
                 raise ValueError("it has changed since it was saved")
-            return manifest
+            return manifest | {"files": {**manifest["files"]}}
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST} cannot be used ({error!s:.100})") from None
     raise MigrationError(

@@ -1,6 +1,9 @@
 """A `Run` from its folder."""
 
+import contextlib
 import json
+import operator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +16,19 @@ from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.checkpoint import placement
 from jaxoptim.training.checkpoint.containers import rebuild
 from jaxoptim.training.checkpoint.folder import Directory, Manifest, as_folder, damaged, opened
-from jaxoptim.training.checkpoint.leaves import Sections, abstract, check_width, read_leaves
+from jaxoptim.training.checkpoint.leaves import (
+    Sections,
+    abstract,
+    check_record,
+    check_width,
+    read_leaves,
+)
 from jaxoptim.training.checkpoint.optimizer_state import StatePlan
 from jaxoptim.training.devices import shardings_of
 from jaxoptim.training.run import Run, recipe_and_tx
 
 _Optimizer = tuple[Recipe | None, optax.GradientTransformationExtraArgs]
-_MALFORMED = (AttributeError, IndexError, KeyError, RecursionError, TypeError, ValueError)
+_MALFORMED = (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError)
 
 
 def restore(
@@ -68,18 +77,21 @@ def _read(
     shardings: Any,
 ) -> Run:
     unknown: set[str] = set()
-    try:
-        records, step, notes = manifest["leaves"], int(manifest["step"]), list(manifest["notes"])
+    with _parsing(folder):
+        records = {
+            section: manifest["leaves"][section] for section in ("params", "buffers", "opt_state")
+        }
+        step, notes = operator.index(manifest["step"]), list(manifest["notes"])
+        stored = manifest["recipe"]
+        for named in records.values():
+            for name, record in named.items():
+                check_record(name, record)
         origins = {name: tuple(origin) for name, origin in manifest["origins"].items()}
-        trees = {section: rebuild(tree, unknown) for section, tree in manifest["trees"].items()}
+        trees = {s: rebuild(manifest["trees"][s], unknown) for s in ("params", "buffers")}
         for section, tree in trees.items():
             if set(named_leaves(tree)) != set(records[section]):
                 raise ValueError(f"its {section} are not those of its tree")
         check_width(records, folder)
-    except JaxoptimError:
-        raise
-    except _MALFORMED as error:
-        raise damaged(folder, f"its manifest is malformed ({error!r:.100})") from None
 
     placed: dict[str, dict[str, Any]] = {"params": {}, "buffers": {}}
     if like is not None:
@@ -96,7 +108,7 @@ def _read(
         for section, named in placement.resolve_shardings(shardings, records).items():
             placed[section] |= named
 
-    recipe, tx = _optimizer(folder, manifest["recipe"], given, notes)
+    recipe, tx = _optimizer(folder, stored, given, notes)
     misfit = (
         f"The transformation does not fit the checkpoint in {folder}: {{cause}}. Pass the one "
         "that the run was saved with as tx=."
@@ -105,14 +117,27 @@ def _read(
     plan = StatePlan(tx, shapes, records["opt_state"], step, misfit)
     records = {**records, "opt_state": plan.whole}
     replicated = placement.replicated_beside(placed)
-    leaves = read_leaves(arrays, records, _complete(placed, replicated, records, plan))
+    complete = _complete(placed, replicated, records, plan)
+    with _parsing(folder):
+        leaves = read_leaves(arrays, records, complete)
+        state = plan.assemble(leaves["opt_state"], replicated)
 
     def filled(section: str) -> Tree:
         return map_named(lambda name, _: leaves[section][name], trees[section])
 
-    state = plan.assemble(leaves["opt_state"], replicated)
     notes += [note for note in plan.notes if note not in notes]
     return Run(filled("params"), filled("buffers"), tx, state, step, recipe, tuple(notes), origins)
+
+
+@contextlib.contextmanager
+def _parsing(folder: Path) -> Iterator[None]:
+    """The checksums show that nothing has changed, but not that `save` wrote the manifest."""
+    try:
+        yield
+    except JaxoptimError:
+        raise
+    except _MALFORMED as error:
+        raise damaged(folder, f"its manifest is malformed ({error!r:.200})") from error
 
 
 def _optimizer(folder: Path, stored: Any, given: _Optimizer | None, notes: list[str]) -> _Optimizer:

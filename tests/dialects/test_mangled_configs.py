@@ -1,0 +1,64 @@
+"""A mangled config of any stack is refused with our error, or gives a sound recipe."""
+
+import json
+import random
+
+import pytest
+import yaml
+
+import jaxoptim
+from jaxoptim import ConfigError
+from tests.dialects.samples import FACTS, SAMPLES
+from tests.mangling import WIDTH, damaged, mangled
+from tests.recipe.soundness import assert_sound
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxoptim.UnusedKeyWarning")
+every_sample = pytest.mark.parametrize("name", SAMPLES)
+
+
+def is_refused(what, config, source=None):
+    print(what)
+    try:
+        recipe = jaxoptim.read_config(config, source, **FACTS)
+    except ConfigError:
+        return True
+    assert_sound(recipe)
+    return False
+
+
+@every_sample
+def test_a_mangled_mapping(name):
+    rng, source = random.Random(name), name.split()[0]
+    assert jaxoptim.read_config(SAMPLES[name], **FACTS).source == source
+    trials = [mangled(rng, SAMPLES[name]) for _ in range(30 * WIDTH)]
+    assert sum(is_refused(*trial, rng.choice([None, source])) for trial in trials) > 5
+
+
+@every_sample
+def test_a_damaged_file(name, tmp_path):
+    rng, refused = random.Random(name), 0
+    for number in range(10 * WIDTH):
+        suffix, dump = [("yaml", yaml.safe_dump), ("json", json.dumps)][number % 5 == 4]
+        what, data = damaged(rng, dump(SAMPLES[name]).encode())
+        (path := tmp_path / f"config.{suffix}").write_bytes(data)
+        refused += is_refused(what, path)
+    assert refused
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("warmup_steps", 1e308), ("multi_step_config", {"milestones": [8, 9], "gamma": 1e308})],
+)
+def test_a_huge_number_overflows_nowhere(key, value):
+    rates = {"lr_scheduler": "multi_step", "warmup_unit": "epoch", key: value}
+    assert is_refused(key, {"lr_scheduler_config": rates}) == (key == "warmup_steps")
+
+
+@pytest.mark.parametrize("config", [{"name": "Adm"}, {"name": "Adm", "lr": 0.1}])
+def test_a_misspelt_name_gets_a_near_one(config):
+    with pytest.raises(ConfigError, match=r"name has the unknown name 'Adm'. Did you mean 'Adam'"):
+        jaxoptim.read_config(config)
+
+
+def test_the_name_of_an_experiment_claims_no_config():
+    assert jaxoptim.read_config({"name": "run 7", **SAMPLES["recap"]}).source == "recap"
