@@ -22,6 +22,7 @@ class Step(Schedule, kind="step"):
     gamma: NonNegativeNumber = 0.1
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The rate after the cuts up to the steps `t`."""
         return self.lr * power(self.gamma, cycles(t, self.step_size, xp)[0], xp)
 
 
@@ -35,6 +36,7 @@ class MultiStep(Schedule, kind="multi_step"):
     gamma: NonNegativeNumber = 0.1
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The rate after the milestones up to the steps `t`."""
         rates = [self.lr * np.float64(self.gamma) ** n for n in range(len(self.milestones) + 1)]
         return xp.asarray(rates, dtype=float)[how_many_reached(t, self.milestones, xp)]
 
@@ -48,4 +50,5 @@ class Exponential(Schedule, kind="exponential"):
     gamma: NonNegativeNumber
 
     def value(self, t: Array, xp: Namespace) -> Array:
+        """The decayed rate at the steps `t`."""
         return self.lr * power(self.gamma, t, xp)
