@@ -30,8 +30,9 @@ def check_optimizer(
     # A BertAdam's schedule is a name or an object, and has no default that could stand in.
     required = ["schedule"] if like.pop("schedule", None) is not None else []
     for group, states, members in zip(saved.groups, saved.states, params, strict=True):
-        require_keys(group, required, owner)
-        check_values(group, like, owner)
+        if saved.has_settings:  # Otherwise they are a recipe's.
+            require_keys(group, required, owner)
+            check_values(group, like, owner)
         for state, param in zip(states, members, strict=False):
             slots = {k: v for k, v in state.items() if v is not None or k in SCALARS}
             if kind.name == "LBFGS":

@@ -16,11 +16,11 @@ _COUNTS = frozenset(
     | {"num_bad_epochs", "cooldown_counter", "_step_count"}
 )
 _UNBOUNDED = frozenset({"best", "mode_worse", "step_sizes", "max_grad_norm", "t0"})
-_MOST_ENTRIES = 16
+_MOST_ENTRIES = 1000
 
 
 def as_setting(value: Any) -> Any:
-    """`value` with no tensor but a single number: a short vector is a list, and any other inert."""
+    """`value` with no tensor but a single number: the others as lists, or inert if they are large."""
     if isinstance(value, list | tuple):
         return type(value)(map(as_setting, value))
     if not isinstance(value, torch.Tensor):
