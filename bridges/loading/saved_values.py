@@ -20,7 +20,7 @@ _MOST_ENTRIES = 1000
 
 
 def as_setting(value: Any) -> Any:
-    """`value` with no tensor but a single number: the others as lists, or inert if they are large."""
+    """`value` with each tensor of several numbers as a list, or as a placeholder if it is large."""
     if isinstance(value, list | tuple):
         return type(value)(map(as_setting, value))
     if not isinstance(value, torch.Tensor):
