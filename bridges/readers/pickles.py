@@ -62,7 +62,7 @@ def _dict(pairs: Any = ()) -> dict[Any, Any]:
 
 def _numpy_scalar(dtype: Placeholder, data: bytes | str) -> Any:
     code = dtype.arguments[0] if dtype.arguments else None
-    if not isinstance(code, str) or code[0] not in "fiub":
+    if not isinstance(code, str) or code[0] not in "fiub" or not code.isalnum():
         return Placeholder("numpy.generic", ())
     data = data.encode("latin1") if isinstance(data, str) else data
     return np.frombuffer(data, np.dtype(code).newbyteorder(dtype.state[1])).item()

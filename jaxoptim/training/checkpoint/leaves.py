@@ -89,8 +89,10 @@ def check_record(name: str, record: Record) -> None:
     sizes = record["shape"]
     if not isinstance(sizes, list) or any(type(n) is not int or not 0 <= n < 2**63 for n in sizes):
         raise ValueError(f"{name!r} has the shape {sizes!r}")
-    dtype = jnp.dtype(str(record["dtype"]))
-    if not (dtype.kind == "b" or jnp.issubdtype(dtype, jnp.number)):
+    dtype = record["dtype"]  # NumPy would parse anything but a name as Python.
+    if not (
+        dtype.isidentifier() and (dtype == "bool" or jnp.issubdtype(jnp.dtype(dtype), jnp.number))
+    ):
         raise ValueError(f"{name!r} has the dtype {dtype}")
     if record["origin"] not in ("jax", "weak", "numpy", "python"):
         raise ValueError(f"{name!r} has the origin {record['origin']!r}")
