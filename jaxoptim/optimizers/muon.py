@@ -1,6 +1,7 @@
 """Muon."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
@@ -58,13 +59,15 @@ class Muon(Rule):
     def newton_schulz(self, x: jax.Array) -> jax.Array:
         """Pushes the singular values of a wide matrix towards 1, rounding where torch does."""
         a, b, c = self.ns_coeffs
-        x = _round(x)
-        x = _round(x / _round(jnp.maximum(jnp.linalg.norm(x), self.eps)))
-        for _ in range(self.ns_steps):
+
+        def iterate(_: int, x: jax.Array) -> jax.Array:
             gram = _round(_matmul(x, x.T))
             polynomial = _round(b * gram + c * _matmul(gram, gram))
-            x = _round(a * x + _matmul(polynomial, x))
-        return x
+            return _round(a * x + _matmul(polynomial, x))
+
+        x = _round(x)
+        x = _round(x / _round(jnp.maximum(jnp.linalg.norm(x), self.eps)))
+        return jax.lax.fori_loop(0, self.ns_steps, iterate, x)
 
     def check_axes(self, name: str, param: jax.Array, axes: Axes) -> None:
         if len(axes) != 2:
@@ -81,12 +84,13 @@ def _round(x: jax.Array) -> jax.Array:
 
 def _matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """The product of rounded matrices. One bfloat16 pass with float32 sums loses nothing."""
-    return jnp.matmul(
-        a.astype(jnp.bfloat16),
-        b.astype(jnp.bfloat16),
-        precision=jax.lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32,
-    )
+
+    def in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+        return jnp.matmul(a, b, precision="default", preferred_element_type=jnp.float32)
+
+    in_float32 = functools.partial(jnp.matmul, precision="highest")  # The faster one on a CPU.
+    return jax.lax.platform_dependent(a, b, cpu=in_float32, default=in_bfloat16)
 
 
 @OPTIMIZERS.register("torch", "Muon", momentum="beta", ns_coefficients="ns_coeffs")
