@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
+from flax import traverse_util
 from shapes import Shapes
 
 import jaxoptim
@@ -48,6 +49,7 @@ def in_jax(
     fast: bool = False,
     grads: Any = None,
     calls: int = 1,
+    nested: bool = False,
 ) -> Contender:
     """Jitted, donated steps: by `jaxoptim.step` if `fast`, else by update and apply_updates."""
 
@@ -59,6 +61,8 @@ def in_jax(
 
     params = jax.tree.map(jnp.array, random_arrays(shapes, 0))
     grads = jax.tree.map(jnp.array, random_arrays(shapes, 1) if grads is None else grads)
+    if nested:  # As Flax holds them. Otherwise the trees are flat, with dotted names.
+        params, grads = (traverse_util.unflatten_dict(tree, ".") for tree in (params, grads))
     carry = params, tx.init(params)
     start = time.perf_counter()
     compiled = jax.jit(advance, donate_argnums=(0, 1)).lower(*carry, grads).compile()

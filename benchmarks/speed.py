@@ -115,19 +115,21 @@ def leaves() -> Iterator[Table]:
     for count in 250, 1000:
         model = shapes.small_leaves(count)
         contenders = {"optax": in_jax(stock, model), **ours(tx, model)}
+        contenders["jaxoptim.step, packed"] = in_jax(jaxoptim.packed(tx), model, fast=True)
         yield Table(f"Clipping and AdamW, {count:,} small leaves", contenders, rounds=41)
 
 
 def towers() -> Iterator[Table]:
     model = shapes.recommender(16)
     many = {f"tower{index}.*": jaxoptim.adamw(RATE * (index + 1)) for index in range(16)}
-    contenders = {
-        "jaxoptim.step, one tower": in_jax(
-            jaxoptim.towers({"*": jaxoptim.adamw()}), model, fast=True
-        ),
-        **ours(jaxoptim.towers(many), model),
-    }
-    yield Table("AdamW in 16 towers of a recommender", contenders, 28 * size(model), 61)
+    one = jaxoptim.towers({"*": jaxoptim.adamw()})
+    for form, nested in ("nested", True), ("flat", False):
+        contenders = {
+            "jaxoptim.step, one tower": in_jax(one, model, fast=True, nested=nested),
+            **ours(jaxoptim.towers(many), model, nested=nested),
+        }
+        title = f"AdamW in 16 towers of a recommender, {form} tree"
+        yield Table(title, contenders, 28 * size(model), 101)
 
 
 def namesakes() -> Iterator[Table]:

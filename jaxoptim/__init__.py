@@ -40,6 +40,7 @@ from jaxoptim.transforms.frozen import frozen
 from jaxoptim.transforms.guard import guard, scale_loss
 from jaxoptim.transforms.loss_scale import LossScale
 from jaxoptim.transforms.masters import master_weights
+from jaxoptim.transforms.packing import packed
 from jaxoptim.transforms.plateau import Plateau, reduce_on_plateau, report_metric
 from jaxoptim.transforms.readout import metrics
 from jaxoptim.transforms.slow_weights import Lookahead, lookahead
@@ -90,6 +91,7 @@ __all__ = [
     "muon",
     "nadam",
     "optimizer",
+    "packed",
     "print_towers",
     "radam",
     "read_config",

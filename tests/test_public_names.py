@@ -17,7 +17,7 @@ PUBLIC = {
         Recipe Rows Run TrainState TreeError UnusedKeyWarning accumulate adadelta adafactor adagrad
         adam adamax adamw asgd averaged_params bert_adam clip_grad_norm clip_grad_value dialects
         extend frozen guard has_gradient hogwild lamb lbfgs learn lion lookahead master_weights
-        metrics multitask_step muon nadam optimizer print_towers radam read_config
+        metrics multitask_step muon nadam optimizer packed print_towers radam read_config
         reduce_on_plateau report_metric restore rmsprop rprop save scale_loss schedule schedules
         sgd slots_by_name sparse_adam step towers
     """,

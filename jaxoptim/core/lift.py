@@ -11,13 +11,15 @@ from jaxoptim.core import masks
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
-from jaxoptim.core.leaf_update import update_dtype, update_leaf
-from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
+from jaxoptim.core.leaf_update import update_dtype
+from jaxoptim.core.names import Tree, collapse_masked, map_named, named_leaves
 from jaxoptim.core.numerics import choose, no_update, once, overwrite, real_dtype, widened
 from jaxoptim.core.rows import Rows, read_rows, scattered, write_rows
 from jaxoptim.core.rule import Rule, Slots
+from jaxoptim.core.stack_update import can_stack
 from jaxoptim.core.stage import Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
+from jaxoptim.core.tree_update import update_all
 
 
 def lift(
@@ -76,7 +78,7 @@ class _Lifted(Stage):
 
         def full_size(start: Any) -> Tree:
             start = start(count) if callable(start) else start
-            return jax.tree.map(lambda param: slot_like(param, start), params)
+            return jax.tree.map(lambda param: slot_like(param, start), collapse_masked(params))
 
         def scalars() -> Slots:
             starts = self.rule.scalar_slots().items()
@@ -139,27 +141,16 @@ class _Lifted(Stage):
         decays = masks.resolve_static(self.mask, tree, "mask")
         axes = resolve_axes(self.layout, tree)
 
+        def is_uniform(names: list[str]) -> bool:
+            same_axes = not self.rule.reads_axes or len({axes[name] for name in names}) == 1
+            return same_axes and can_stack([gradients[name] for name in names])
+
+        groups = state.groups
+        state = state.regrouped([names for names in groups if is_uniform(names)])
         rule = self.rule.at(state.count, **extra)
-        without_decay = rule.replace(weight_decay=0.0)
         t = jnp.asarray(optax.safe_increment(state.scalars["step"]))
         k = once(rule.coefficients(t, state.scalars))
-
-        full_size = {slot: named_leaves(tree) for slot, tree in state.full_size.items()}
-        changes, local = {}, {}
-        for index, name in enumerate(state.names):
-            slots = {slot: leaves[name] for slot, leaves in full_size.items()}
-            _check_shapes(name, gradients[name], slots)
-            changes[name], slots = update_leaf(
-                rule if decays[name] else without_decay,
-                {key: value[index] if jnp.ndim(value) else value for key, value in k.items()},
-                name,
-                gradients[name],
-                slots | named_leaves(state.local[name]),
-                axes[name],
-            )
-            local[name] = with_leaves(state.local[name], slots)
-            for slot, leaves in full_size.items():
-                leaves[name] = slots[slot]
+        changes, state = update_all(rule, k, state, gradients, decays, axes)
 
         stepped = _stack([gradients[name].active for name in state.names])
         advanced = {"step": t, **k}
@@ -167,20 +158,10 @@ class _Lifted(Stage):
             slot: choose(stepped, jnp.broadcast_to(advanced[slot], t.shape).astype(old.dtype), old)
             for slot, old in state.scalars.items()
         }
-        trees = {slot: with_leaves(tree, full_size[slot]) for slot, tree in state.full_size.items()}
         rate = overwrite(state.rate, rule.learning_rate)
-        return gradients, changes, RuleState(count, {rule.name: trees}, scalars, local, {}, rate)
+        state = state._replace(count=count, scalars=scalars, rate=rate)
+        return gradients, changes, state.regrouped(groups)
 
 
 def _stack(flags: list[Any]) -> Any:
     return True if all(flag is True for flag in flags) else jnp.asarray(flags)
-
-
-def _check_shapes(name: str, gradient: Gradient, slots: Slots) -> None:
-    shape = jnp.shape(gradient.grad if gradient.param is None else gradient.param)
-    for slot, value in slots.items():
-        if value.shape != shape:
-            raise TreeError(
-                f"{name!r} has shape {shape}, but its slot {slot!r} has {value.shape}. Use the "
-                "state that init gave for these parameters."
-            )

@@ -63,6 +63,21 @@ def is_masked(node: Any) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
+def collapse_masked(tree: Tree) -> Tree:
+    """`tree` with one `MaskedNode` for each subtree that is masked throughout.
+
+    jit rebuilds every node at each call, and each tower masks all the other towers' parameters.
+    """
+
+    def is_hidden(node: Any) -> bool:
+        leaves = jax.tree.leaves(node, is_masked)
+        return node is not tree and bool(leaves) and all(map(is_masked, leaves))
+
+    return jax.tree.map(
+        lambda x: optax.MaskedNode() if is_hidden(x) else x, tree, is_leaf=is_hidden
+    )
+
+
 def names_where(tree: Tree, condition: IsLeaf) -> set[str]:
     """The names of the nodes that meet `condition`, such as None or masked ones."""
     nodes = _walk(tree, lambda node: condition(node) or _is_rows(node))

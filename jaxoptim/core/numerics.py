@@ -5,7 +5,7 @@ they can: float32 holds 0.9999 so coarsely that 1 − β is off by 2e-4.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard
 
 import jax
@@ -110,6 +110,22 @@ def once(values: Mapping[str, Any]) -> dict[str, Any]:
     ones = {k: jnp.ones((), x.dtype) for k, x in arrays.items() if x.dtype.kind in "fc"}
     arrays, ones = jax.lax.optimization_barrier((arrays, ones))
     return {**values, **arrays, **{key: arrays[key] / one for key, one in ones.items()}}
+
+
+def hidden(indices: Iterable[int]) -> list[jax.Array]:
+    """Indices below 2²³ as values that the compiler cannot see.
+
+    XLA compiles equal kernels once, and a constant index would make each leaf's kernel unlike all
+    others. As in `once`, a division of floats stays outside the kernels that use it.
+    """
+    middles = [np.float32(index + 0.5) for index in indices]  # Safe from inexact division.
+    middles, one = jax.lax.optimization_barrier((middles, np.float32(1)))
+    return [jax.lax.div(middle, one).astype(jnp.int32) for middle in middles]
+
+
+def entry(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[index]` for an index that is known to be in range."""
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def no_update(like: jax.Array, dtype: Any = None) -> jax.Array:

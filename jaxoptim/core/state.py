@@ -1,6 +1,6 @@
 """The state of every optimizer: found by type, addressed by name."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
+from jaxoptim.core.stacks import stack_slots, unstack_slots
 
 _State = TypeVar("_State")
 
@@ -24,6 +25,7 @@ class RuleState(NamedTuple):
         local: `{parameter: {slot: array}}` for slots of other shapes. It lists every parameter.
         shared: `{slot: array}` for what belongs to all parameters together.
         rate: The learning rate of the last update, for logs. No update reads it.
+        stacks: Under `packed`, the full-size slots of the parameters that `slots` masks out.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -32,6 +34,7 @@ class RuleState(NamedTuple):
     local: Any
     shared: Any
     rate: jax.Array
+    stacks: Any = ()
 
     @property
     def names(self) -> list[str]:
@@ -43,6 +46,22 @@ class RuleState(NamedTuple):
         """`slots` without the rule's name."""
         (slots,) = self.slots.values()
         return slots
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """The members of each stack."""
+        return [stack.names for stack in self.stacks] if self.names else []
+
+    def regrouped(self, groups: Sequence[list[str]] = ()) -> "RuleState":
+        """The same state with just these groups of parameters stacked: by default, none."""
+        held = self.groups
+        if list(groups) == held:
+            return self
+        loose = unstack_slots(self.full_size, [s for s in self.stacks if s.names not in groups])
+        slots, made = stack_slots(loose, [names for names in groups if names not in held])
+        by_first = {stack.names[0]: stack for stack in (*self.stacks, *made)}
+        stacks = tuple(by_first[names[0]] for names in groups)
+        return self._replace(slots=dict.fromkeys(self.slots, slots), stacks=stacks)
 
 
 class FrozenState(NamedTuple):
@@ -82,6 +101,17 @@ def map_states(function: Callable[[_State], Any], state: Tree, kind: type[_State
         state,
         is_leaf=lambda node: isinstance(node, kind),
     )
+
+
+def unpacked(state: Tree) -> Tree:
+    """`state` as it would be without `packed`."""
+    return map_states(RuleState.regrouped, state, RuleState)
+
+
+def packed_like(template: Tree, state: Tree) -> Tree:
+    """`state` with the stacks that `template`, a state of the same optimizers, has."""
+    nodes = iter(find_states(template, RuleState))
+    return map_states(lambda node: node.regrouped(next(nodes).groups), state, RuleState)
 
 
 def frozen_names(state: Tree) -> set[str]:
@@ -132,7 +162,7 @@ def slots_by_name(state: Tree) -> dict[str, dict[str, jax.Array]]:
 
 def slot_templates(node: RuleState) -> dict[str, dict[str, Any]]:
     """Each parameter's slots by name, with None for its entries in the vectors of scalars."""
-    full_size = {slot: named_leaves(tree) for slot, tree in node.full_size.items()}
+    full_size = {slot: named_leaves(tree) for slot, tree in node.regrouped().full_size.items()}
     return {
         name: {
             **dict.fromkeys(node.scalars),
@@ -147,6 +177,7 @@ def with_slots(node: RuleState, by_name: Mapping[str, Mapping[str, Any]]) -> Rul
     """`node` with the slots that `by_name` gives replaced: the inverse of `slots_by_name`."""
     if not node.names:
         return node
+    groups, node = node.groups, node.regrouped()
     given = {name: by_name.get(name, {}) for name in node.names}
 
     def values(slot: str) -> dict[str, Any]:
@@ -161,4 +192,4 @@ def with_slots(node: RuleState, by_name: Mapping[str, Mapping[str, Any]]) -> Rul
         slots=dict.fromkeys(node.slots, full_size),
         scalars={slot: vector(slot, old) for slot, old in node.scalars.items()},
         local={name: with_leaves(node.local[name], dict(given[name])) for name in node.names},
-    )
+    ).regrouped(groups)

@@ -14,6 +14,7 @@ from jaxoptim.core.names import Tree
 from jaxoptim.core.stock import stage_of
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training import linen_glue, nnx_glue
+from jaxoptim.transforms import packing
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,6 +101,12 @@ class Run:
         tx = optax.with_extra_args_support(state.tx)
         inherited = _inherited(continues, tx, recipe)
         return cls(state.params, buffers, tx, state.opt_state, int(state.step), *inherited)
+
+    def packed(self, max_size: int = packing.MAX_SIZE) -> Self:
+        """The same run under `jaxoptim.packed`, for a model with many small parameters."""
+        tx = packing.packed(self.tx, max_size)
+        state = packing.pack_slots(self.opt_state, self.params, max_size)
+        return dataclasses.replace(self, tx=tx, opt_state=state)
 
     def nnx_optimizer(self, model: nnx.Module) -> nnx.Optimizer[Any]:
         """Fills `model` with the run's weights, and returns its optimizer at the run's step.

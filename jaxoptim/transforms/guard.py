@@ -14,9 +14,10 @@ from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.names import Tree, with_leaves
 from jaxoptim.core.numerics import both, choose, overwrite, widened
 from jaxoptim.core.stage import Method, Stage, Wrapper
-from jaxoptim.core.state import check_kind, find_states, frozen_names
+from jaxoptim.core.state import RuleState, check_kind, find_states, frozen_names
 from jaxoptim.core.stock import stage_of
 from jaxoptim.transforms.clipping import (
+    Gradients,
     Limit,
     NormType,
     clamp,
@@ -130,7 +131,7 @@ class _Guard(Wrapper):
         trained = {n: self._unscale(g, state.scale) for n, g in present.items() if n not in frozen}
         chosen = masks.resolve_static(self.mask, grads if params is None else params, "mask")
         watched = {name: gradient for name, gradient in trained.items() if chosen[name]}
-        norm = global_norm(watched, self.norm_type)
+        norm = self._norm({name: present[name] for name in watched}, watched, state)
         # A norm of order 0 or below can overlook an infinity.
         finite = jnp.isfinite(norm if self.norm_type > 0 else global_norm(watched))
 
@@ -153,6 +154,13 @@ class _Guard(Wrapper):
         skipped = state.skipped + both(self.skip_nonfinite, both(asked, ~finite))
         norm, calls = overwrite(state.grad_norm, norm), optax.safe_increment(state.calls)
         return result, GuardState(scale, clean_steps, norm, skipped, inner, calls)
+
+    def _norm(self, scaled: Gradients, unscaled: Gradients, state: GuardState) -> jax.Array:
+        groups = [names for node in find_states(state.inner, RuleState) for names in node.groups]
+        if self.scaling is not None or self.norm_type == 0:  # Scaled squares could overflow.
+            return global_norm(unscaled, self.norm_type, groups)
+        # XLA's CPU back end would write out each unscaled gradient before it sums its squares.
+        return global_norm(scaled, self.norm_type, groups) / state.scale
 
     def _unscale(self, gradient: Gradient, scale: jax.Array) -> Gradient:
         # The state's scale is what `scale_loss` applies, even if restored from another guard.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.numerics import choose, widened
 from jaxoptim.core.sharding import across_shards, explicit_sharding, shard_axes
+from jaxoptim.core.stack_update import can_stack
 
 _SUM = (jnp.sum, jax.lax.psum, 0.0)
 _EXTREMES: dict[float, Any] = {
@@ -19,8 +20,19 @@ _EXTREMES: dict[float, Any] = {
 }
 
 
-def global_norm(gradients: Mapping[str, Gradient], order: float = 2.0) -> jax.Array:
-    """torch's norm of the norms of the active gradients, in at least float32."""
+def global_norm(
+    gradients: Mapping[str, Gradient], order: float = 2.0, groups: Iterable[list[str]] = ()
+) -> jax.Array:
+    """torch's norm of the norms of the active gradients, in at least float32.
+
+    Each of `groups` names small gradients of one shape, which are cheaper to measure together.
+    """
+    gradients = dict(gradients)
+    for names in groups if order > 0 else ():
+        members = {name: gradients[name] for name in names if name in gradients}
+        if can_stack(list(members.values())):
+            stack = jnp.stack([gradients.pop(name).dense() for name in members])
+            gradients[min(members)] = Gradient(stack, None, True)
     filled = [gradient for gradient in gradients.values() if gradient.values.size]
     if not filled:
         return jnp.zeros((), jnp.float32)

@@ -12,7 +12,7 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.holding import hold_unless
 from jaxoptim.core.names import Tree
 from jaxoptim.core.stage import Method, Stage, Wrapper
-from jaxoptim.core.state import RuleState, find_states, map_states
+from jaxoptim.core.state import RuleState, find_states, map_states, packed_like
 from jaxoptim.core.stock import stage_of
 
 
@@ -73,7 +73,11 @@ class _Resetter(Wrapper):
         adjust = extra.get("adjust_rate") or (lambda rate: rate)
         rate = jnp.asarray(adjust(self.rate(state.calls)), state.rate.dtype)
         unchanged = (rate == state.rate) | (state.calls == 0)
-        fresh = iter(find_states(self.inner.init(params), optax.MultiTransformState))
+        fresh = iter(
+            find_states(
+                packed_like(state.inner, self.inner.init(params)), optax.MultiTransformState
+            )
+        )
         inner = map_states(
             lambda towers: hold_unless(unchanged, towers, next(fresh)),
             state.inner,

@@ -17,6 +17,7 @@ WRAPPERS = {
     "accumulate": lambda tx: jaxoptim.accumulate(tx, 2),
     "lookahead": lambda tx: jaxoptim.lookahead(tx, k=2),
     "master_weights": jaxoptim.master_weights,
+    "packed": jaxoptim.packed,
     "reduce_on_plateau": jaxoptim.reduce_on_plateau,
     "towers": lambda tx: jaxoptim.towers({"*b": jaxoptim.frozen()}, tx),
     "clip_grad_norm": lambda tx: optax.chain(jaxoptim.clip_grad_norm(1.0), tx),
@@ -27,6 +28,7 @@ WRAPPERS = {
 
 def model_shapes(dtype):
     shapes = {"model.click.a": (256, 128), "model.b": (128, 384)}
+    shapes |= {"model.c": (128, 128), "model.d": (128, 128)}  # These two can be packed.
     return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 

@@ -110,7 +110,9 @@ def test_other_generations(name, topology):
 def test_matrix_products_lose_nothing_to_the_default_precision():
     for entry in OPTIMIZERS:
         tx, params = build(entry), model_shapes("float32")
-        text = stepper(tx).lower(params, jax.eval_shape(tx.init, params), params).as_text()
+        text = (
+            stepper(tx).lower(*placed((params, jax.eval_shape(tx.init, params), params))).as_text()
+        )
         for product in re.findall(r"stablehlo\.dot_general.*", text):
             # Muon's operands are rounded to bfloat16 by its definition, and summed in float32.
             assert re.search(r"bf16>, tensor<\S+bf16>\) -> tensor<\S+f32>|HIGHEST", product), entry

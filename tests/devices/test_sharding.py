@@ -16,13 +16,14 @@ from jaxoptim.core.registry import OPTIMIZERS
 from tests.cases import assert_same, build
 from tests.devices.cases import COLLECTIVE, WRAPPERS
 
-SPECS = {"a": P("x", "y"), "b": P("y", "x"), "c": P()}
+SPECS = {"a": P("x", "y"), "b": P("y", "x"), "c": P(), "d": P()}
 every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 every_mesh = pytest.mark.parametrize("mode", ["auto", "explicit"])
 
 
 def tree(seed):
-    rng, shapes = np.random.default_rng(seed), {"a": (64, 16), "b": (16, 32), "c": (8, 8)}
+    rng = np.random.default_rng(seed)
+    shapes = {"a": (64, 16), "b": (16, 32), "c": (8, 8), "d": (8, 8)}
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
@@ -105,7 +106,7 @@ def test_wrappers_need_no_collective_but_one_for_a_norm(name, mode):
 )
 def test_a_row_sharded_table_is_never_gathered(tx, mode):
     rows = jaxoptim.Rows(np.array([1, 60, 60, 33, 5, -1, 99, 8], np.int32), tree(2)["a"][:8])
-    specs = {"a": P("x"), "b": P(), "c": P()}
+    specs = SPECS | {"a": P("x"), "b": P()}
     by_batch = specs | {"a": jaxoptim.Rows(P("x"), P("x"))}
     found = collectives(tx, mode, tree(1) | {"a": rows}, by_batch, specs)
     assert "gathers a parameter" not in found

@@ -75,7 +75,7 @@ def check_learning(folder, mesh):
         keywords |= dict(epochs=epochs, mesh=mesh, progress=False, metric=lambda figures: 1.0)
         return learn(model, recipe, loss_fn, batches, WEIGHTS, **keywords)
 
-    train(1, mesh, checkpoint=folder)
+    train(1, jax.make_mesh((4, 1), mesh.axis_names, mesh.axis_types), checkpoint=folder)
     run = train(2, mesh, checkpoint=folder, resume=True)
     assert all(len(leaf.sharding.device_set) == 4 for leaf in jax.tree.leaves(run.opt_state))
     if not mesh.explicit_axes:

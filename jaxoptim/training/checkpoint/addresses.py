@@ -104,7 +104,7 @@ class _Reader:
                         yield Address((f"{rule}:{slot}:{_name(entry)}",), parameter=_name(entry))
             elif field == "shared":
                 yield from (Address((f"{rule}:{slot}{tower}",)) for slot in named_leaves(value))
-            else:
+            elif field != "stacks":  # A state is unpacked before it is addressed.
                 yield Address(each(field), "copies", is_clock=field == "count")
 
 

@@ -11,12 +11,14 @@ from jax.sharding import Sharding
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree
+from jaxoptim.core.state import packed_like, unpacked
 from jaxoptim.training.checkpoint.addresses import Address, addresses
 from jaxoptim.training.checkpoint.leaves import Record, abstract, inline_value, pack, unpack
 
 
 def pack_state(state: Tree, params: Tree) -> dict[str, tuple[Record, Any]]:
     """What `pack` gives for each key of `state`."""
+    state = unpacked(state)
     packed: dict[str, tuple[Record, Any]] = {}
     for address, leaf in zip(addresses(state, params), jax.tree.leaves(state), strict=True):
         record, array = pack(address.keys[0], leaf, inline_scalar=True)
@@ -55,7 +57,8 @@ class StatePlan:
         step: int,
         misfit: str,
     ) -> None:
-        template = jax.eval_shape(tx.init, params)
+        self._template = jax.eval_shape(tx.init, params)
+        template = jax.eval_shape(lambda params: unpacked(tx.init(params)), params)
         leaves, self._structure = jax.tree.flatten(template)
         self._addresses = addresses(template, params)
         self._records, self._misfit = dict(records), misfit
@@ -80,7 +83,8 @@ class StatePlan:
             vector = np.stack([inline_value(self._records[key]) for key in address.keys])
             return unpack(first | {"dtype": vector.dtype.name}, vector, replicated)
 
-        return jax.tree.unflatten(self._structure, map(leaf, self._addresses))
+        state = jax.tree.unflatten(self._structure, map(leaf, self._addresses))
+        return packed_like(self._template, state)
 
     def _swap_guards(self, tx: optax.GradientTransformation, params: Tree) -> None:
         """Lets a guard come or go with the clipping that it does. A new one starts afresh."""
@@ -91,7 +95,7 @@ class StatePlan:
         new = [key for key in guards if key not in self._records and not _counts_calls(key)]
 
         def initial() -> list[jax.Array]:  # Under jit, the rest of the state is never allocated.
-            leaves = jax.tree.leaves(tx.init(jax.tree.map(jnp.zeros_like, params)))
+            leaves = jax.tree.leaves(unpacked(tx.init(jax.tree.map(jnp.zeros_like, params))))
             return [leaves[guards[key]] for key in new]
 
         if new:
@@ -124,7 +128,9 @@ class StatePlan:
         cause = None
         if address.form == "whole" and (shape := abstract(saved[0]).shape) != leaf.shape:
             cause = f"it needs the shape {leaf.shape} for {address.keys[0]!r}, not {shape}"
-        if address.is_clock and len({record["hex"] for record in saved}) > 1:
+        if address.form != "whole" and any("hex" not in r or r["shape"] for r in saved):
+            cause = f"it needs single numbers for {listing(address.keys)}"
+        elif address.is_clock and len({record.get("hex") for record in saved}) > 1:
             cause = f"it has one count for {listing(address.keys)}, which differ"
         if cause is not None:
             raise TreeError(self._misfit.replace("{cause}", cause))

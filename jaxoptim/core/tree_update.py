@@ -1,0 +1,67 @@
+"""Applies a rule to all of an optimizer's parameters: stack by stack, then one by one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.gradients import Gradient
+from jaxoptim.core.layout import Axes
+from jaxoptim.core.leaf_update import update_leaf
+from jaxoptim.core.names import named_leaves, with_leaves
+from jaxoptim.core.numerics import entry, hidden
+from jaxoptim.core.rule import Coefficients, Rule
+from jaxoptim.core.stack_update import update_stack
+from jaxoptim.core.state import RuleState
+
+
+def update_all(
+    rule: Rule,
+    k: Coefficients,
+    state: RuleState,
+    gradients: Mapping[str, Gradient],
+    decays: Mapping[str, bool],
+    axes: Mapping[str, Axes],
+) -> tuple[dict[str, Any], RuleState]:
+    """Each parameter's update, and `state` with the new slots."""
+    changes: dict[str, Any] = {}
+    positions, stacks = {name: index for index, name in enumerate(state.names)}, []
+    for stack in state.stacks:
+        indices = np.array([positions.pop(name) for name in stack.names])
+        own = {key: value[indices] if jnp.ndim(value) else value for key, value in k.items()}
+        for name in stack.names:
+            _check_shapes(name, gradients[name], {s: x.shape[1:] for s, x in stack.slots.items()})
+        updates, stack = update_stack(rule, own, stack, gradients, decays, axes)
+        changes.update(updates)
+        stacks.append(stack)
+
+    without_decay, local = rule.replace(weight_decay=0.0), dict(state.local)
+    full_size = {slot: named_leaves(tree) for slot, tree in state.full_size.items()}
+    for name, index in zip(positions, hidden(positions.values()), strict=True):
+        slots = {slot: leaves[name] for slot, leaves in full_size.items()}
+        _check_shapes(name, gradients[name], {slot: x.shape for slot, x in slots.items()})
+        changes[name], slots = update_leaf(
+            rule if decays[name] else without_decay,
+            {key: entry(value, index) if jnp.ndim(value) else value for key, value in k.items()},
+            name,
+            gradients[name],
+            slots | named_leaves(local[name]),
+            axes[name],
+        )
+        local[name] = with_leaves(local[name], slots)
+        for slot, leaves in full_size.items():
+            leaves[name] = slots[slot]
+    trees = {slot: with_leaves(tree, full_size[slot]) for slot, tree in state.full_size.items()}
+    return changes, state._replace(slots={rule.name: trees}, local=local, stacks=tuple(stacks))
+
+
+def _check_shapes(name: str, gradient: Gradient, slots: Mapping[str, tuple[int, ...]]) -> None:
+    shape = jnp.shape(gradient.grad if gradient.param is None else gradient.param)
+    for slot, held in slots.items():
+        if held != shape:
+            raise TreeError(
+                f"{name!r} has shape {shape}, but its slot {slot!r} has {held}. Use the "
+                "state that init gave for these parameters."
+            )
