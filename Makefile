@@ -8,8 +8,9 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	$(BIN)/python examples/migrate_digits.py docs/digits.png
 
+# XLA's older CPU emitters compile in half the time. The other suites use the default ones.
 test: lint
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	XLA_FLAGS=--xla_cpu_use_fusion_emitters=false $(BIN)/pytest -q -n 2 -m "not slow"
 
 test-all: test test-slow test-originals test-tpu test-installs test-newest
 

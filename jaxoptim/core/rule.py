@@ -121,8 +121,8 @@ class Rule(Hyperparameters, abc.ABC):
 
     elementwise: ClassVar[bool] = True
     """Whether each entry moves on its own. A rule that reduces over a tensor, or looks at its shape
-    or axes, must set this to False. Otherwise `step` may get the real or the imaginary part of a
-    parameter, or several parameters as one flat vector with an array for each coefficient."""
+    or axes, must set this to False. It then refuses complex parameters, whose two parts `step` would
+    get one at a time, and the bridge notes where a layout splits one of its tensors."""
 
     reads_axes: ClassVar[bool] = False
     """Whether it treats rows and columns differently, and so cannot work on a shard alone."""

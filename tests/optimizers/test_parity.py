@@ -50,7 +50,7 @@ def test_arguments_and_defaults_are_torchs(name):
     assert ours == theirs | ({"max_eval": None} if name == "LBFGS" else {})
 
 
-@both_precisions
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "arguments"), TORCH_INPUTS)
 def test_torchs_own_inputs(name, arguments, dtype):
     assert_parity(name, arguments, dtype=dtype)
