@@ -61,11 +61,11 @@ def adamw_table(name: str, model: shapes.Shapes, rounds: int) -> Table:
 
 
 def adamw() -> Iterator[Table]:
-    yield adamw_table("MiniLM", shapes.minilm(), 31)
+    yield adamw_table("MiniLM", shapes.minilm(), 101)
 
 
 def gpt2() -> Iterator[Table]:
-    yield adamw_table("GPT-2", shapes.gpt2(), 11)
+    yield adamw_table("GPT-2", shapes.gpt2(), 21)
 
 
 def guard() -> Iterator[Table]:
@@ -76,7 +76,9 @@ def guard() -> Iterator[Table]:
         **ours(jaxoptim.guard(jaxoptim.adamw(RATE), 1.0), model),
         "torch clip + fused": in_torch(torch_adamw(fused=True), model, max_norm=1.0),
     }
-    yield Table("Clipping, the non-finite skip and AdamW, MiniLM", contenders, 32 * size(model), 41)
+    yield Table(
+        "Clipping, the non-finite skip and AdamW, MiniLM", contenders, 32 * size(model), 101
+    )
 
 
 def accumulate() -> Iterator[Table]:
@@ -106,7 +108,7 @@ def rows() -> Iterator[Table]:
         "jaxoptim.step, 10 M rows": in_jax(tx, tall_table, fast=True, grads=tall_grads),
         "torch SparseAdam": in_torch(torch.optim.SparseAdam, table, grads={"table": sparse}),
     }
-    yield Table("Adam on 4,096 rows of a 1 M × 64 table", contenders, rounds=41)
+    yield Table("Adam on 4,096 rows of a 1 M × 64 table", contenders, rounds=201)
 
 
 def leaves() -> Iterator[Table]:
@@ -116,7 +118,7 @@ def leaves() -> Iterator[Table]:
         model = shapes.small_leaves(count)
         contenders = {"optax": in_jax(stock, model), **ours(tx, model)}
         contenders["jaxoptim.step, packed"] = in_jax(jaxoptim.packed(tx), model, fast=True)
-        yield Table(f"Clipping and AdamW, {count:,} small leaves", contenders, rounds=41)
+        yield Table(f"Clipping and AdamW, {count:,} small leaves", contenders, rounds=101)
 
 
 def towers() -> Iterator[Table]:
@@ -129,7 +131,7 @@ def towers() -> Iterator[Table]:
             **ours(jaxoptim.towers(many), model, nested=nested),
         }
         title = f"AdamW in 16 towers of a recommender, {form} tree"
-        yield Table(title, contenders, 28 * size(model), 101)
+        yield Table(title, contenders, 28 * size(model), 301)
 
 
 def namesakes() -> Iterator[Table]:
@@ -149,7 +151,7 @@ def namesakes() -> Iterator[Table]:
             "optax": in_jax(stock(RATE, **extra), used),
             "jaxoptim.step": in_jax(getattr(jaxoptim, name)(RATE, **extra), used, fast=True),
         }
-        yield Table(f"{name}, MiniLM{' (one layer)' * (name == 'muon')}", contenders, rounds=31)
+        yield Table(f"{name}, MiniLM{' (one layer)' * (name == 'muon')}", contenders, rounds=61)
 
 
 def show(table: Table, bandwidth: float) -> None:

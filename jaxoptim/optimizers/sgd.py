@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxoptim.core.fields import FieldError, Flag, NonNegative, Real, ScalarOrSchedule
@@ -35,9 +34,10 @@ class SGD(Rule):
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         # The first gradient to reach the buffer is not dampened, so `step` counts only those.
+        alike = self.dampens_first or is_zero(self.dampening)
         return {
             "step": choose(self.momentum != 0, t, scalars["step"]),
-            "gain": jnp.where((t > 1) | self.dampens_first, 1 - self.dampening, 1.0),
+            "gain": choose(alike or t > 1, 1 - self.dampening, 1.0),
         }
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
