@@ -24,6 +24,7 @@ class Contender:
 
     run: Callable[[], object]
     compile_seconds: float | None = None
+    rest_seconds: float = 0.0
     seconds: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -97,7 +98,7 @@ def in_torch(
         if TORCH_DEVICE == "cuda":
             torch.cuda.synchronize()
 
-    return Contender(run)
+    return Contender(run, rest_seconds=0.03)  # Its idle threads spin, and would slow the next turn.
 
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> None:
@@ -109,6 +110,7 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> None:
             entrants[turn].run()
             if index >= 0:
                 entrants[turn].seconds.append(time.perf_counter() - start)
+            time.sleep(entrants[turn].rest_seconds)
 
 
 def memory_bandwidth() -> float:

@@ -121,7 +121,7 @@ class Rule(Hyperparameters, abc.ABC):
 
     elementwise: ClassVar[bool] = True
     """Whether each entry moves on its own. A rule that reduces over a tensor, or looks at its shape
-    or axes, must set this to False. It then refuses complex parameters, whose two parts `step` would
+    or axes, must set this to False. It then refuses complex parameters, whose parts `step` would
     get one at a time, and the bridge notes where a layout splits one of its tensors."""
 
     reads_axes: ClassVar[bool] = False
