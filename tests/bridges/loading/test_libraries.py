@@ -21,8 +21,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def transformers(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    return pytest.importorskip("transformers")
+    module = pytest.importorskip("transformers")
+    # The variable is read once, at import, and would keep later tests offline too.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return module
 
 
 def tiny(transformers, family):
