@@ -99,7 +99,7 @@ class LarsRule(extend.Rule):
     trust: extend.Real
 
     def slots(self):
-        return {"velocity": 0.0}
+        return {"mu": 0.0}
 
     def scalar_slots(self):
         return {"warmth": 0.0}
@@ -109,7 +109,7 @@ class LarsRule(extend.Rule):
 
     def step(self, leaf, k):
         ratio = self.trust * extend.norm(leaf.param) / extend.norm(leaf.grad)
-        velocity = leaf.store("velocity", 0.9 * leaf.slots["velocity"] + ratio * leaf.grad)
+        velocity = leaf.store("mu", 0.9 * leaf.slots["mu"] + ratio * leaf.grad)
         return -self.learning_rate * k["warmth"] * velocity
 
     def needs_params(self):
@@ -132,7 +132,7 @@ class Lars(torch.optim.Optimizer):
             for p in group["params"]:
                 state, ratio = self.state[p], group["trust"] * p.norm() / p.grad.norm()
                 warmth = state.setdefault("warmth", p.new_zeros(())).mul_(0.5).add_(0.5)
-                velocity = state.setdefault("velocity", torch.zeros_like(p))
+                velocity = state.setdefault("mu", torch.zeros_like(p))
                 p -= group["lr"] * warmth * velocity.mul_(0.9).add_(ratio * p.grad)
 
 
@@ -394,6 +394,29 @@ def test_a_bad_registration_changes_nothing(factory, options, message):
     with pytest.raises(ConfigError, match=message):
         extend.register(**dict(name="New", source="lab") | options)(factory)
     assert list(OPTIMIZERS) == before
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"step": lambda self, leaf, k: None}, "step should return the parameter's update"),
+        ({"step": lambda self, leaf, k: leaf.store("nu", 0)}, "no slot 'nu'"),
+        ({"slots": lambda self: ["mu"]}, "slots should return"),
+    ],
+)
+def test_a_slip_in_a_rule_is_named(methods, message):
+    def take_a_step():
+        tx = extend.lift(type("Slip", (FadingRule,), methods)(learning_rate=0.1))
+        tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
+
+    with pytest.raises(ConfigError, match=message):
+        take_a_step()
+
+
+def test_a_name_without_its_source_is_pointed_to_it():
+    add()
+    with pytest.raises(ConfigError, match="pass source='lab'"):
+        jaxoptim.optimizer("Belief")
 
 
 def test_a_rule_needs_a_name():

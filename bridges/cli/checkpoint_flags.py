@@ -29,6 +29,7 @@ _KEYWORDS = re.compile(
     r"\b(like|rename|convert|model|weights|names|frozen|optimizer|scheduler|recipe|max_norm|"
     r"clip_value|accumulate|total_steps|steps_per_epoch|step|overwrite)=(True\b|(?=[\w'\[{]))?"
 )
+_MAPPING = re.compile(r"\b(rename|convert)=\{'([^']*)': (?:'([^']*)'|None)\}")
 
 
 def as_flags(message: str) -> str:
@@ -37,7 +38,10 @@ def as_flags(message: str) -> str:
     def flag(match: re.Match[str]) -> str:
         return f"--{match[1].replace('_', '-')}{' ' * (match[2] == '')}"
 
-    message = message.replace("frozen=[]", "frozen=''")
+    def pair(match: re.Match[str]) -> str:
+        return f"--{match[1]} {match[2]}={match[3] or ''}"
+
+    message = _MAPPING.sub(pair, message.replace("frozen=[]", "frozen=''"))
     return _KEYWORDS.sub(flag, message)
 
 

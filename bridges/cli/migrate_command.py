@@ -56,7 +56,7 @@ def migrate(
     step: Annotated[int | None, _flag("N", "Updates so far, if nothing counts them.")] = None,
     like: Annotated[str | None, _flag("MODULE:FUNCTION", "Builds the Flax model.")] = None,
     rename: Annotated[
-        list[str] | None, _flag("TORCH=FLAX", "A module's name in that model. Repeatable.")
+        list[str] | None, _flag("TORCH=FLAX", "A name in that model. NAME= drops it. Repeatable.")
     ] = None,
     convert: Annotated[
         list[str] | None, _flag("NAME=LAYOUT", "A weight's layout in that model. Repeatable.")

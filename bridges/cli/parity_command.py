@@ -71,5 +71,5 @@ def _verdict(report: ParityReport) -> str:
 
 def _record(entry: Entry, report: ParityReport) -> dict[str, Any]:
     fields = dataclasses.asdict(report)
-    fields |= {key: None for key in ("error", "bound") if not math.isfinite(fields[key])}
+    fields |= {k: None for k, v in fields.items() if isinstance(v, float) and not math.isfinite(v)}
     return {"source": entry.source, "name": entry.name, "ok": report.ok, **fields}

@@ -39,7 +39,7 @@ class Contents:
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
                 raise MigrationError(
                     "This run's arrays were donated to a step. Make an up-to-date one with "
-                    "dataclasses.replace(run, params=..., opt_state=...) or Run.from_nnx."
+                    "dataclasses.replace(run, params=..., opt_state=..., step=...) or Run.from_nnx."
                 )
         # Under nnx.Optimizer each array is in a Variable.
         self._state = state = _unboxed(run.opt_state)

@@ -84,7 +84,13 @@ def _epsilon(theirs: Any, ours: Any) -> Iterator[str]:
     eps = getattr(theirs, "eps", getattr(theirs, "variance_epsilon", None))
     if eps is None and isinstance(theirs, nn.RMSNorm):
         eps = torch.finfo(theirs.weight.dtype).eps
-    if not isinstance(eps, float):
+    if not isinstance(eps, float) and ours is not None:
+        if ours.epsilon != 1e-5 or isinstance(ours, nnx.RMSNorm):
+            yield (
+                "The weights do not record a norm's epsilon. LayerNorm's eps is 1e-5 by default in "
+                f"torch, and the Flax layer has epsilon={ours.epsilon}"
+            )
+    elif not isinstance(eps, float):
         yield (
             "Check the epsilon of these norms, which the weights do not record. LayerNorm's eps "
             "is 1e-5 by default in torch and 1e-6 in Flax"
@@ -100,7 +106,8 @@ def _epsilon(theirs: Any, ours: Any) -> Iterator[str]:
 
 def _momentum(theirs: Any, ours: Any) -> Iterator[str]:
     if not isinstance(theirs, BATCH_NORMS):
-        yield "BatchNorm's momentum is 0.99 by default in Flax, where torch's default needs 0.9"
+        if ours is None or ours.momentum != 0.9:
+            yield "BatchNorm's momentum is 0.99 by default in Flax, where torch's default needs 0.9"
     elif theirs.momentum is None:
         yield "BatchNorm has momentum=None in torch, a cumulative average, which Flax lacks"
     elif ours is not None:

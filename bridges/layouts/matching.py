@@ -1,6 +1,7 @@
 """Finds each weight's leaves in a Flax model. Nothing may be left over on either side."""
 
 import collections
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def match(
     """The places of each weight, by its torch name. One that is left behind has none."""
     new_name, leaves = renamer(rename, weights), _Leaves(target)
     choices: dict[Weight, Choices] = {}
-    homeless, left_behind = [], []
+    homeless, left_behind, dropped = list[str](), list[str](), list[str]()
     for weight in weights:
         renamed = {use: name for use in weight.uses if (name := new_name(use.name)) is not None}
         conversion = next((converted[u.name] for u in weight.uses if u.name in converted), None)
@@ -36,8 +37,13 @@ def match(
         elif renamed and not weight.name.endswith("num_batches_tracked"):
             homeless.append(weight.name)
         else:
-            left_behind.append(weight.name)
+            (left_behind if renamed else dropped).append(weight.name)
     _check_all_placed(homeless, leaves.unclaimed())
+    if dropped:
+        notes.append(
+            f"Left behind, as rename= asks: {listing(dropped)}. If the torch model uses them, the "
+            "Flax model computes something else."
+        )
     if left_behind:
         notes.append(
             f"Left behind, as the Flax model has no place for them: {listing(left_behind)}."
@@ -46,9 +52,18 @@ def match(
 
 
 def _check_all_placed(homeless: list[str], free: list[Leaf]) -> None:
-    if homeless:
+    if any(re.search(r"\b(weight|bias)_(ih|hh)", name) for name in homeless):
         raise MigrationError(
-            f"like= has no place for {listing(homeless)}. Its free places are: "
+            f"like= has no place for {listing(homeless)}. torch's recurrent layers train two "
+            "biases a gate, and Flax's cells one. Write the cell as two Linear layers with biases, "
+            "and map each tensor to them with rename=."
+        )
+    if homeless:
+        has_buffers = any(leaf.is_buffer for leaf in free)
+        lacks_statistics = not has_buffers and all("running_" in name for name in homeless)
+        hint = "For Linen, pass all the variables, not just params. " * lacks_statistics
+        raise MigrationError(
+            f"like= has no place for {listing(homeless)}. {hint}Its free places are: "
             f"{listing(leaf.label for leaf in free) or 'none'}. Map names with "
             "rename={'torch.module': 'flax.module'}, or drop a tensor with rename={'name': None}."
         )
@@ -140,8 +155,8 @@ class _Leaves:
     def _own(self, weight: Weight, leaf: Leaf) -> None:
         if self._owners.setdefault(leaf, weight.name) != weight.name:
             raise MigrationError(
-                f"Both {self._owners[leaf]!r} and {weight.name!r} map to {leaf.label!r}. Use "
-                "rename=."
+                f"Both {self._owners[leaf]!r} and {weight.name!r} map to {leaf.label!r}. Two "
+                "tensors cannot share a leaf: give each its own, and its name with rename=."
             )
         if leaf.is_buffer and weight.is_trainable:
             raise MigrationError(

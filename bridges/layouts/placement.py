@@ -64,7 +64,12 @@ def find_places(
     """Where `run` holds each weight: as it was placed, or else as `place_weights` would."""
     target, converted = run_target(run.params, run.buffers), _converted(convert, weights)
     if rename is not None or not run.origins:
-        return _on_leaves(match(weights, target, rename, converted, notes), target)
+        try:
+            return _on_leaves(match(weights, target, rename, converted, notes), target)
+        except MigrationError as error:
+            lost = " A run that came from torch keeps its names through continues=."
+            message = str(error).replace("like=", "the run") + lost * (not run.origins)
+            raise MigrationError(message[0].upper() + message[1:]) from None
     recorded: dict[str, dict[str, str]] = {}
     for leaf, (name, layout) in run.origins.items():
         recorded.setdefault(name, {})[leaf] = layout

@@ -27,7 +27,8 @@ def fill_slots(
         if missing := [slot for slot in templates if slot not in theirs]:
             raise MigrationError(
                 f"torch's state for {name!r} lacks {missing}, which its group's settings need. "
-                f"It has {list(theirs)}. Restore the settings that the state was made with."
+                f"It has {list(theirs)}. Restore the settings that the state was made with. "
+                "In a rule of your own, name the slots as torch's class does."
             )
         if unused := [slot for slot in theirs if slot not in templates]:
             notes.append(f"The slots {unused} of {name!r} were left behind: no setting uses them.")

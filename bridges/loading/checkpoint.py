@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -66,7 +66,7 @@ def as_paths(path: Paths) -> list[Path]:
         paths = [Path(p) for p in ([path] if isinstance(path, str | os.PathLike) else path)]
     except TypeError:
         paths = []
-    if not paths:
+    if not paths or isinstance(path, Mapping):
         raise MigrationError(
             f"The checkpoint is given as {path!r:.60}. Pass a file, a folder or a list of files. "
             "bridges.from_torch takes live objects."

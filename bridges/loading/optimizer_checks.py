@@ -6,10 +6,9 @@ from typing import Any
 import torch
 
 from bridges.loading.optimizer_classes import Kind, defaults_of
-from bridges.loading.saved_optimizers import SCALARS, SavedOptimizer
+from bridges.loading.saved_optimizers import SET_BY_SCHEDULERS, SavedOptimizer, scalar_slots
 from bridges.loading.saved_values import check_values, damaged, require_keys
 
-_SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
 _VECTOR = torch.zeros(2)
 _LBFGS = {"n_iter": 0, "func_evals": 0, "t": 0.0, "H_diag": 0.0, "prev_loss": 0.0, "ro": [0.0]}
 _LBFGS_VECTORS = {
@@ -25,7 +24,7 @@ def check_optimizer(
 ) -> None:
     """Raises for a value that the class would not have saved beside `params`, group by group."""
     owner = f"The optimizer at {saved.key!r}"
-    like = dict.fromkeys(_SET_BY_SCHEDULERS, 0.0) | defaults_of(kind)
+    like = dict.fromkeys(SET_BY_SCHEDULERS, 0.0) | defaults_of(kind)
     like.pop("buffer", None)  # A cache of SLM-Lab's RAdam, which is not read.
     # A BertAdam's schedule is a name or an object, and has no default that could stand in.
     required = ["schedule"] if like.pop("schedule", None) is not None else []
@@ -34,7 +33,7 @@ def check_optimizer(
             require_keys(group, required, owner)
             check_values(group, like, owner)
         for state, param in zip(states, members, strict=False):
-            slots = {k: v for k, v in state.items() if v is not None or k in SCALARS}
+            slots = {k: v for k, v in state.items() if v is not None or k in scalar_slots(state)}
             if kind.name == "LBFGS":
                 _check_lbfgs(slots, members, owner)
             else:
@@ -42,7 +41,8 @@ def check_optimizer(
 
 
 def _check_slots(slots: Mapping[str, Any], param: torch.Tensor, owner: str) -> None:
-    check_values(slots, {k: 0.0 if k in SCALARS else _VECTOR for k in slots if k != "RMS"}, owner)
+    scalars = scalar_slots(slots)
+    check_values(slots, {k: 0.0 if k in scalars else _VECTOR for k in slots if k != "RMS"}, owner)
     for slot, value in slots.items():
         if torch.is_tensor(value) and value.is_complex() and not param.is_complex():
             raise damaged(owner, f"its {slot} is complex, but the parameter is not")

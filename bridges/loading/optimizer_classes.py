@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bridges.loading.saved_optimizers import SavedOptimizer
+from bridges.loading.saved_optimizers import SET_BY_SCHEDULERS, SavedOptimizer
 from bridges.optimizers.classes import entry_of
 from bridges.optimizers.extensions import settings_of, slots_of
 from bridges.optimizers.groups import plain, read_arguments
@@ -73,6 +73,9 @@ _LAYOUTS: dict[Kind, tuple[str, str, str]] = {
 _BASES = {"GlobalAdam": Kind("torch", "Adam"), "GlobalRMSprop": Kind("torch", "RMSprop")}
 # Once a run has begun, Cerebras' classes of these names compute what torch's do.
 _ALIKE = ("Adadelta", "Adagrad", "ASGD", "RMSprop", "Rprop", "SGD")
+# What wrappers and the five stacks put into a group, beside the class's own settings.
+_BOOKKEEPING = ("params", "step", "step_counter", "adjust_learning_rate", "initial_weight_decay")
+_IF_OWN = "If it is your own, first import the module that registers it."
 
 
 def extensions() -> dict[Kind, Entry]:
@@ -91,8 +94,17 @@ def settle_class(
     saved: SavedOptimizer, given: Any, hints: Collection[Kind], notes: list[str]
 ) -> Kind:
     """The class that the user gave, or else the only one that fits, or the only one hinted at."""
-    if given is not None or saved.class_name is not None:
-        return _named(saved, given, notes)
+    is_named = given is not None or saved.class_name is not None
+    kind = _named(saved, given, notes) if is_named else _inferred(saved, hints, notes)
+    if unused := _settings_beyond(saved, _own_settings(kind)):
+        notes.append(
+            f"The optimizer's groups hold {listing(unused)}, which {kind} does not read. If the "
+            "optimizer or the loop that trained it did, this run will leave its curve."
+        )
+    return kind
+
+
+def _inferred(saved: SavedOptimizer, hints: Collection[Kind], notes: list[str]) -> Kind:
     fitting = _fitting(saved)
     if len(hinted := [kind for kind in fitting if kind in hints]) == 1:
         notes.append(f"The optimizer is {hinted[0]}, by its keys and by the recipe or arguments.")
@@ -100,8 +112,13 @@ def settle_class(
     if not fitting:
         raise MigrationError(
             f"{_described(saved)}, as no optimizer that jaxoptim knows does. If it is one that "
-            "`jaxoptim list` shows, name it with optimizer=. If it is your own, first import the "
-            "module that registers it."
+            f"`jaxoptim list` shows, name it with optimizer=. {_IF_OWN}"
+        )
+    if "foreach" not in saved.groups[0] and (foreign := _settings_beyond(saved, _all_settings())):
+        raise MigrationError(
+            f"The optimizer at {saved.key!r} looks like {' or '.join(map(str, fitting))}, but that "
+            f"has no {listing(foreign)}, so it may be a class that jaxoptim lacks. {_IF_OWN} If "
+            "your loop added those keys, name the class with optimizer=."
         )
     if len(fitting) > 1 and not _amount_to_the_same(fitting, saved):
         raise MigrationError(
@@ -110,11 +127,6 @@ def settle_class(
             f"Pass the one that trained it, as optimizer={str(fitting[1])!r}."
         )
     first = fitting[0]
-    if "foreach" not in saved.groups[0] and (switches := _foreign_switches(saved)):
-        raise MigrationError(
-            f"The optimizer at {saved.key!r} looks like {first}, but that has no "
-            f"{listing(switches)}. If your loop added them, pass optimizer={str(first)!r}."
-        )
     same = f" ({fitting[1]} fits too, and computes the same here)" if len(fitting) > 1 else ""
     notes.append(f"The optimizer was inferred from its keys to be {first}{same}.")
     return first
@@ -195,11 +207,10 @@ def _has_layout(kind: Kind, saved: SavedOptimizer) -> bool:
 def _has_only_own(kind: Kind, saved: SavedOptimizer) -> bool:
     """Whether the groups lack the settings of other classes, and have values that this one has."""
     group, states = saved.groups[0], saved.all_states
-    if (entry := extensions().get(kind)) is not None:
-        return not (set(group) & _all_settings()) - settings_of(entry) - entry.ignored
-    own = {*defaults_of(kind), *defaults_of(_BASES.get(kind.name, kind)), "warmup", "t_total"}
-    if (set(group) & _all_settings()) - own - {"l2_regularization_rate"}:
+    if (set(group) & _all_settings()) - _own_settings(kind):
         return False
+    if kind not in _LAYOUTS:
+        return True
     match kind:
         case ("torch", "Adam" | "AdamW") if "amsgrad" not in group:  # It came with torch 0.4.
             return kind.name == "Adam" and not set(group) & {"foreach", "maximize"}
@@ -228,9 +239,22 @@ def _all_settings() -> set[str]:
     return built_in.union(*map(settings_of, extensions().values()))
 
 
-def _foreign_switches(saved: SavedOptimizer) -> list[str]:
-    """Settings that are on or off, and that some other library's class would have."""
-    return [k for k, v in saved.groups[0].items() if type(v) is bool and k not in _all_settings()]
+def _own_settings(kind: Kind) -> set[str]:
+    if (entry := extensions().get(kind)) is not None:
+        return settings_of(entry) | entry.ignored
+    older = {"warmup", "t_total", "l2_regularization_rate"}
+    return {*defaults_of(kind), *defaults_of(_BASES.get(kind.name, kind)), *older}
+
+
+def _settings_beyond(saved: SavedOptimizer, known: set[str]) -> list[str]:
+    """The other keys that hold switches or numbers, as the settings of another class would."""
+
+    def is_setting(value: Any) -> bool:
+        parts = value if isinstance(value, list | tuple) else [value]
+        return bool(parts) and all(isinstance(part, int | float) for part in parts)
+
+    keys = {str(key) for group in saved.groups for key in group if is_setting(group[key])}
+    return sorted(keys - known - {*SET_BY_SCHEDULERS, *_BOOKKEEPING})
 
 
 def _is_set(saved: SavedOptimizer, key: str) -> bool:

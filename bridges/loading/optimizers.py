@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from bridges.loading.optimizer_checks import check_optimizer
 from bridges.loading.optimizer_classes import Kind, defaults_of, extensions
-from bridges.loading.saved_optimizers import SCALARS, SavedOptimizer
+from bridges.loading.saved_optimizers import SavedOptimizer, scalar_slots
 from bridges.loading.saved_values import check_values
 from bridges.optimizers.extensions import construct
 from bridges.readers.placeholders import Placeholder, fields
@@ -62,7 +62,7 @@ def _plain_optimizer(saved: SavedOptimizer, kind: Kind, params: Params) -> Optim
         Optimizer.__init__(optimizer, groups, defaults)
     for members, states in zip(params, saved.states, strict=True):
         for param, state in zip(members, states, strict=True):
-            if slots := {k: _slot(kind, k, v) for k, v in state.items() if k != "RMS"}:
+            if slots := {k: _slot(kind, k, state) for k in state if k != "RMS"}:
                 optimizer.state[param] = slots
     return optimizer
 
@@ -101,8 +101,9 @@ def _bert_schedule(group: dict[str, Any]) -> Any:
     return schedule
 
 
-def _slot(kind: Kind, slot: str, value: Any) -> Any:
-    if slot not in SCALARS:
+def _slot(kind: Kind, slot: str, state: dict[str, Any]) -> Any:
+    value = state[slot]
+    if slot not in scalar_slots(state):
         return value
     if torch.is_tensor(value):
         return value.clone()  # Parameters may share one in the file.

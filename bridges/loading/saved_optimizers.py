@@ -14,7 +14,8 @@ from jaxoptim.core.errors import MigrationError
 
 Shape = tuple[int, ...]
 
-SCALARS = ("step", "mu_product", "eta", "mu", "beta1_power", "beta2_power", "RMS")
+SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+_SCALARS = ("step", "mu_product", "beta1_power", "beta2_power", "RMS")
 _FLAT = {
     "fp32_groups_flat": [torch.zeros(2)],
     "dynamic_loss_scale": True,
@@ -173,12 +174,17 @@ def _unflattened(node: Mapping[str, Any]) -> dict[str, Any]:
     return {"state": parts["state"], "param_groups": list(groups.values())}
 
 
+def scalar_slots(state: Mapping[str, Any]) -> tuple[str, ...]:
+    """The slots that hold one number. Outside ASGD, a `mu` is often a whole momentum."""
+    return (*_SCALARS, "eta", "mu") if "ax" in state else _SCALARS
+
+
 def shape_of(slots: Mapping[str, Any]) -> Shape | None:
     """The shape of the parameter that has these slots, or None if they do not tell."""
     shapes = {
         slot: tuple(value.shape)
         for slot, value in slots.items()
-        if isinstance(value, torch.Tensor) and slot not in SCALARS
+        if isinstance(value, torch.Tensor) and slot not in scalar_slots(slots)
     }
     if "func_evals" in slots:  # L-BFGS keeps the vectors of all parameters with the first.
         return None

@@ -166,4 +166,5 @@ def _report(errors: Errors, bounds: dict[str | None, float], steps: int) -> Pari
         return ParityReport(_worst(errors, None), bounds[None], steps)
     # A slot is the likelier cause, so at the same step it goes before its parameter.
     first = min(misses, key=lambda key: (misses[key], key[1] is None))
-    return ParityReport(_worst(errors, None), bounds[None], steps, misses[first], *first)
+    own = () if first[1] is None else (_worst(errors, first[1]), bounds[first[1]])
+    return ParityReport(_worst(errors, None), bounds[None], steps, misses[first], *first, *own)

@@ -15,6 +15,8 @@ class ParityReport:
         parameter: The name of the parameter that differs then.
         slot: torch's name for its slot that differs then. It is None if only the parameter does,
             and for a stock optax optimizer, whose slots mean something else.
+        slot_error: The largest error of that kind of slot over the run, relative to its size.
+        slot_bound: Its bound. In float32 it follows torch's own error in that slot.
     """
 
     error: float
@@ -23,6 +25,8 @@ class ParityReport:
     step: int | None = None
     parameter: str | None = None
     slot: str | None = None
+    slot_error: float | None = None
+    slot_bound: float | None = None
 
     @property
     def ok(self) -> bool:
@@ -36,6 +40,9 @@ class ParityReport:
         figures = f"error {self.error:.1e} over {self.steps} steps, bound {self.bound:.1e}"
         if self.ok:
             return f"Parity holds: {figures}."
+        if self.slot_error is not None:
+            own = f"error {self.slot_error:.1e}, bound {self.slot_bound:.1e}"
+            figures = f"the slot: {own}; the parameters: {figures}"
         what = "" if self.slot is None else f"slot {self.slot!r} of "
         return (
             f"Parity FAILS: {what}parameter {self.parameter!r} first differs from torch at step "

@@ -176,6 +176,8 @@ class Registry:
         entries = self._entries[source]
         if _key(name) not in entries:
             near = suggestion(str(name), (entry.name for entry in entries.values()))
+            for other in (each for each in self._entries if _key(name) in self._entries[each]):
+                near += f" {other} has one: pass source={other!r}."
             if _key(name) in self._entries["torch"]:
                 near = "torch has one: leave source= out."
             raise ConfigError(f"{source} has no {self._kind} {name!r}. {near}{if_own}")

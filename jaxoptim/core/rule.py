@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxoptim.core.errors import ConfigError, TreeError
+from jaxoptim.core.errors import ConfigError, TreeError, suggestion
 from jaxoptim.core.fields import Checked, Flag, NonNegative
 from jaxoptim.core.layout import Axes
 from jaxoptim.core.numerics import choose, is_constant, is_zero, once
@@ -42,6 +42,8 @@ class Leaf(NamedTuple):
         Go on with the returned value. If later terms read the old slot instead, XLA's CPU back end
         cannot overwrite it in place, and copies it.
         """
+        if slot not in self.slots:
+            raise ConfigError(f"The rule has no slot {slot!r}. {suggestion(slot, self.slots)}")
         self.slots[slot] = choose(self.active, value, self.slots[slot])
         return self.slots[slot]
 
@@ -139,6 +141,8 @@ class Rule(Hyperparameters, abc.ABC):
         if not isinstance(getattr(kind, "name", None), str):
             raise ConfigError(f'{kind.__name__} needs a name. Add `name = "..."` to the class.')
         super().__post_init__()
+        if not isinstance(self.slots(), Mapping):
+            raise ConfigError(f"{kind.__name__}.slots should return {{slot: starting value}}.")
 
     def slots(self) -> Mapping[str, Any]:
         """The full-size slots, with the value that each starts from."""
@@ -172,11 +176,15 @@ class Rule(Hyperparameters, abc.ABC):
         """`step`, with `maximize` and weight decay round it."""
         if self.maximize:
             leaf = leaf._replace(grad=-leaf.grad)
-        if is_zero(self.weight_decay):
-            return self.step(leaf, k)
-        if self.decoupled_weight_decay:
-            return self.step(leaf, k) - self.learning_rate * self.weight_decay * leaf.param
-        return self.step(leaf._replace(grad=leaf.grad + self.weight_decay * leaf.param), k)
+        decays = not is_zero(self.weight_decay)
+        if decays and not self.decoupled_weight_decay:
+            leaf = leaf._replace(grad=leaf.grad + self.weight_decay * leaf.param)
+        update = self.step(leaf, k)
+        if update is None:
+            raise ConfigError(f"{type(self).__name__}.step should return the parameter's update.")
+        if decays and self.decoupled_weight_decay:
+            return update - self.learning_rate * self.weight_decay * leaf.param
+        return update
 
     def needs_params(self) -> bool:
         """Whether an update reads the parameter."""

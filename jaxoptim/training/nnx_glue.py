@@ -81,7 +81,7 @@ def _check_fit(model: nnx.Module, weights: dict[str, Any], params: dict[str, Any
     if not isinstance(model, nnx.Module):
         raise TreeError(f"Expected an nnx.Module, not {type(model).__name__}. See train_state.")
     variables, trained = named_leaves(nnx.state(model)), named_leaves(nnx.state(model, nnx.Param))
-    way_out = "Pass this model as like= when you make the run."
+    way_out = "Pass this model as like= when you migrate the run from torch."
     if strangers := [n for n in weights if n not in (trained if n in params else variables)]:
         raise TreeError(f"The model has no place for {listing(strangers)}. {way_out}")
     if unfilled := [name for name in trained if name not in weights]:

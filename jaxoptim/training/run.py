@@ -1,16 +1,20 @@
 """A training run at some step."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from flax.training import train_state
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.names import Tree
+from jaxoptim.core.state import RuleState, find_states
 from jaxoptim.core.stock import stage_of
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training import linen_glue, nnx_glue
@@ -98,6 +102,12 @@ class Run:
             raise TreeError(f"Expected a TrainState, not {type(state).__name__}. See from_nnx.")
         if buffers is None:
             buffers = {} if continues is None else continues.buffers
+            if continues is not None and "batch_stats" in buffers and state.step != continues.step:
+                warnings.warn(
+                    f"The run keeps the batch_stats of step {continues.step}, as a TrainState has "
+                    "none. Pass the current ones as buffers={'batch_stats': ...}.",
+                    stacklevel=2,
+                )
         tx = optax.with_extra_args_support(state.tx)
         inherited = _inherited(continues, tx, recipe)
         return cls(state.params, buffers, tx, state.opt_state, int(state.step), *inherited)
@@ -113,14 +123,31 @@ class Run:
 
         Arrays are shared and not copied, so a step that donates them uses up this `Run`.
         """
+        warn_if_behind(self)
         optimizer = nnx_glue.resume(model, self.params, self.buffers, self.tx, self.opt_state)
         optimizer.step.set_value(jnp.asarray(self.step, optimizer.step.dtype))
         return optimizer
 
     def train_state(self, apply_fn: Callable[..., Any]) -> linen_glue.TrainState:
         """A Linen `TrainState` at the run's step. Its `apply_gradients` also takes `active=`."""
+        warn_if_behind(self)
         step = jnp.asarray(self.step, jnp.int32)
         return linen_glue.TrainState(step, apply_fn, self.params, self.tx, self.opt_state)
+
+
+def warn_if_behind(run: Run, stacklevel: int = 3) -> None:
+    """Warns if the optimizer has made more updates than `run.step` says."""
+    counts = jax.tree.leaves([node.count for node in find_states(run.opt_state, RuleState)])
+    known = (c for c in counts if isinstance(c, jax.Array) and not isinstance(c, jax.core.Tracer))
+    made = max(
+        (np.asarray(c.addressable_data(0)).max() for c in known if not c.is_deleted()), default=0
+    )
+    if made > run.step:
+        warnings.warn(
+            f"run.step is {run.step}, but its optimizer has made {made} updates. Bring it up to "
+            "date with dataclasses.replace(run, step=...).",
+            stacklevel=stacklevel,
+        )
 
 
 def recipe_and_tx(

@@ -30,7 +30,10 @@ def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
             params, buffers = like["params"], {k: v for k, v in like.items() if k != "params"}
         strangers = [name for name in named_leaves(params) if name not in saved]
 
-    way_out = "Pass the model that was saved, or no like=."
+    way_out = (
+        "Pass the model that was saved, or no like=. A run in torch's layout moves into a Flax "
+        "model at the migration: repeat that with like=, or with `jaxoptim migrate --like`."
+    )
     leaves = named_leaves(params)
     if homeless := [name for name in saved if name not in leaves]:
         raise TreeError(f"like= has no place for {listing(homeless)}. {way_out}")

@@ -12,7 +12,7 @@ from jaxoptim.training.checkpoint.containers import describe
 from jaxoptim.training.checkpoint.folder import Directory, as_folder, commit
 from jaxoptim.training.checkpoint.leaves import Record, Sections, pack, write_arrays
 from jaxoptim.training.checkpoint.optimizer_state import pack_state
-from jaxoptim.training.run import Run
+from jaxoptim.training.run import Run, warn_if_behind
 
 
 def save(directory: Directory, run: Run, *, overwrite: bool = False) -> None:
@@ -43,6 +43,7 @@ def write_checkpoint(
         )
     folder = as_folder(directory)
     records, arrays = pack_run(run)
+    warn_if_behind(run, stacklevel=4)
     manifest = {
         "step": operator.index(run.step),
         "recipe": _stored_recipe(run),

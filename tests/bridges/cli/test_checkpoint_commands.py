@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import jaxoptim
 from bridges.cli import app
+from bridges.cli.checkpoint_flags import as_flags
 from bridges.loading.rebuilding import Rebuilt
 from tests.bridges.loading.runs import assert_continues, save, small, train
 
@@ -150,3 +151,8 @@ def test_verification_raises_no_false_alarm(tmp_path, name, dtype):
     path = save(tmp_path / "run.pt", model, optimizer, scaler=scaler)
     result = invoke("migrate", path, tmp_path / "out")
     assert result.exit_code == 0, result.output
+
+
+def test_a_mapping_in_a_message_is_spelt_as_the_flag_takes_it():
+    message = "Use rename={'a.b': 'c'}, rename={'d': None} or convert={'e': 'flattened:8'}."
+    assert as_flags(message) == "Use --rename a.b=c, --rename d= or --convert e=flattened:8."

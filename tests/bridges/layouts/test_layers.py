@@ -467,3 +467,9 @@ def test_weights_and_slots_take_the_sharding_of_like():
 def test_transformers_own_conv1d_is_recognised():
     theirs = pytest.importorskip("transformers.pytorch_utils").Conv1D(4, 4)
     assert not has_note(assert_same_curve(theirs, flax(nnx.Linear, 4, 4), (), "Adam"), "assumed")
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(nn.GRU, nnx.GRUCell), (nn.LSTMCell, nnx.LSTMCell)])
+def test_flaxs_recurrent_cells_are_refused_with_the_reason(theirs, ours):
+    with pytest.raises(jaxoptim.MigrationError, match="two biases a gate"):
+        migrate(theirs(2, 3), flax(ours, 2, 3))

@@ -423,10 +423,17 @@ def test_without_decay_the_two_are_the_same(path):
     assert_continues(bridges.load(save_as_torch_1_5(path, model, optimizer)), model, optimizer)
 
 
-def test_a_third_partys_optimizer_is_not_taken_for_torchs(path):
-    save_as_torch_1_5(path, *trained(small(), kind=optim.Adam), trust_clip=True)
-    with pytest.raises(MigrationError, match="has no 'trust_clip'"):
+@pytest.mark.parametrize("value", [True, 0.5, (0.7, 1.0)])
+def test_a_third_partys_optimizer_is_not_taken_for_torchs(path, value):
+    save_as_torch_1_5(path, *trained(small()), nus=value)
+    with pytest.raises(MigrationError, match=r"has no 'nus'.*import the module"):
         bridges.load(path)
+    assert noted(bridges.load(path, optimizer="AdamW"), "'nus', which AdamW does not read")
+
+
+def test_a_loaded_dict_is_not_taken_for_a_list_of_files():
+    with pytest.raises(MigrationError, match="Pass a file, a folder or a list of files"):
+        bridges.load({"model": {}})
 
 
 @pytest.mark.parametrize(
