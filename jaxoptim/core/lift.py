@@ -75,10 +75,11 @@ class _Lifted(Stage):
             self.rule.check_axes(name, param, axes[name])
         count = jnp.zeros((), jnp.int32)
         dtype = real_dtype(*map(jnp.result_type, leaves.values()))
+        mirrored = collapse_masked(params)
 
         def full_size(start: Any) -> Tree:
             start = start(count) if callable(start) else start
-            return jax.tree.map(lambda param: slot_like(param, start), collapse_masked(params))
+            return jax.tree.map(lambda param: slot_like(param, start), mirrored)
 
         def scalars() -> Slots:
             starts = self.rule.scalar_slots().items()

@@ -31,8 +31,9 @@ def update_all(
     for stack in state.stacks:
         indices = np.array([positions.pop(name) for name in stack.names])
         own = {key: value[indices] if jnp.ndim(value) else value for key, value in k.items()}
+        shapes = {slot: x.shape[1:] for slot, x in stack.slots.items()}
         for name in stack.names:
-            _check_shapes(name, gradients[name], {s: x.shape[1:] for s, x in stack.slots.items()})
+            _check_shapes(name, gradients[name], shapes)
         updates, stack = update_stack(rule, own, stack, gradients, decays, axes)
         changes.update(updates)
         stacks.append(stack)

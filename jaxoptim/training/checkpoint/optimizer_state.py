@@ -58,7 +58,7 @@ class StatePlan:
         misfit: str,
     ) -> None:
         self._template = jax.eval_shape(tx.init, params)
-        template = jax.eval_shape(lambda params: unpacked(tx.init(params)), params)
+        template = jax.eval_shape(unpacked, self._template)
         leaves, self._structure = jax.tree.flatten(template)
         self._addresses = addresses(template, params)
         self._records, self._misfit = dict(records), misfit
