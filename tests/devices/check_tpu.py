@@ -8,6 +8,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental import topologies
 from jax.experimental.layout import Format, Layout
@@ -147,10 +148,36 @@ def test_an_elementwise_rule_is_at_its_floor_and_a_guard_adds_one_read(entry):
         (jaxoptim.towers({"a": jaxoptim.adamw(0.1)}, jaxoptim.adamw()), 28),
         (jaxoptim.guard(jaxoptim.towers({"a": jaxoptim.adamw(0.1)}, jaxoptim.adamw()), 1.0), 32),
         (jaxoptim.lamb(weight_decay=0.1), 40),
+        (jaxoptim.adafactor(), 24),
+        (jaxoptim.bert_adam(0.1), 32),
+        (jaxoptim.sparse_adam(), 32),
     ],
 )
 def test_bytes_a_parameter(tx, expected):
     assert bytes_a_parameter(tx)[0] == expected
+
+
+CLIPPED = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+
+
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (optax.adamw(0.1), 28),
+        (optax.apply_if_finite(CLIPPED, 5), 48),
+        (optax.lamb(0.1, weight_decay=0.1), 48),
+        (optax.MultiSteps(optax.adamw(0.1), 4), 44),
+    ],
+)
+def test_optaxs_bytes_are_those_in_the_manual(tx, expected):
+    def advance(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {name: jax.ShapeDtypeStruct(LARGE, "float32") for name in "ab"}
+    arguments = placed((params, jax.eval_shape(tx.init, params), params))
+    program = jax.jit(advance, donate_argnums=(0, 1)).lower(*arguments).compile()
+    assert round(program.cost_analysis()["bytes accessed"] / (2 * math.prod(LARGE)), 1) == expected
 
 
 def test_a_micro_batch_that_only_accumulates_leaves_the_slots_alone():
