@@ -397,6 +397,13 @@ def test_an_open_accumulation_window_is_not_dropped():
         bridges.to_torch(run, model, torch.optim.SGD(model.parameters()))
 
 
+def test_a_run_that_lost_its_torch_names_is_told_how_to_keep_them():
+    model = torch.nn.ParameterDict({"w": torch.ones(2)})
+    run = jaxoptim.Run.start({"other": jnp.ones(2)}, jaxoptim.sgd(0.1))
+    with pytest.raises(MigrationError, match=r"^The run has no place for 'w'.*continues="):
+        bridges.to_torch(run, model, torch.optim.SGD(model.parameters()))
+
+
 def attending(name, seed):
     torch.manual_seed(seed)
     layers = {
