@@ -30,7 +30,7 @@ def is_refused(what, config, source=None):
 def test_a_mangled_mapping(name):
     rng, source = random.Random(name), name.split()[0]
     assert jaxoptim.read_config(SAMPLES[name], **FACTS).source == source
-    trials = [mangled(rng, SAMPLES[name]) for _ in range(20 * WIDTH)]
+    trials = [mangled(rng, SAMPLES[name]) for _ in range(30 * WIDTH)]
     assert sum(is_refused(*trial, rng.choice([None, source])) for trial in trials) > 5
 
 

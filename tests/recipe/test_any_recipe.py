@@ -37,7 +37,7 @@ def tree(seed, half=False):
 
 @pytest.mark.parametrize("entry", list(SCHEDULES), ids=lambda entry: f"{entry.source}.{entry.name}")
 def test_every_schedule_gives_the_same_rates_after_json(entry):
-    for seed in range(WIDTH):
+    for seed in range(2 * WIDTH):
         rng = random.Random(f"{entry.name}{seed}")
         recipe = draw_recipe(rng, rate=draw_schedule(rng, entry))
         again = Recipe.from_json(recipe.to_json())
@@ -68,7 +68,7 @@ def goes_on_the_same(recipe, folder):
     assert (end.params["a"]["w"] != start.params["a"]["w"]).any()
 
 
-@pytest.mark.parametrize("seed", range(2 * WIDTH))
+@pytest.mark.parametrize("seed", range(3 * WIDTH))
 def test_a_recipe_goes_on_the_same_after_orbax(seed, tmp_path):
     goes_on_the_same(draw_recipe(random.Random(seed)), tmp_path)
 

@@ -47,7 +47,7 @@ def test_harm_to_the_bytes_never_reaches_the_run(saved):
 def test_a_manifest_that_another_program_rewrote_with_its_checksum(saved):
     (folder, run), rng, refused = saved, random.Random(0), 0
     document = json.loads((path := folder / "jaxoptim.json").read_text())
-    for _ in range(40 * WIDTH):
+    for _ in range(60 * WIDTH):
         what, body = mangled(rng, document["checkpoint"])
         body = json.loads(json.dumps(body))
         crc = zlib.crc32(json.dumps(body, sort_keys=True).encode())
@@ -60,4 +60,4 @@ def test_a_manifest_that_another_program_rewrote_with_its_checksum(saved):
                 refused += 1
             else:
                 assert_same_run(dataclasses.replace(run, params=restored.params), run)
-    assert refused > 20
+    assert refused > 30

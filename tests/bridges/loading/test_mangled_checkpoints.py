@@ -37,7 +37,7 @@ def rewritten(path, what, data):
 def test_a_mangled_structure_is_refused_or_gives_a_run_that_fits_together(name, tmp_path):
     rng, whole, refused = random.Random(name), checkpoint(name), 0
     assert bridges.load(saved(tmp_path / "run.pt", whole)).params.keys() == {"weight", "bias"}
-    for _ in range(8 * WIDTH):
+    for _ in range(15 * WIDTH):
         what, content = mangled(rng, whole, ODD_VALUES + ODD_TENSORS)
         print(what)
         path = saved(tmp_path / "run.pt", content)
@@ -93,7 +93,7 @@ def test_a_value_of_the_wrong_kind_is_named(name, path, value, message, tmp_path
 def test_harm_to_an_archive_never_reaches_the_run(tmp_path):
     rng, path = random.Random(0), saved(tmp_path / "run.pt", checkpoint("AdamW"))
     whole, run = path.read_bytes(), bridges.load(path)
-    for _ in range(30 * WIDTH):
+    for _ in range(60 * WIDTH):
         rewritten(path, *damaged(rng, whole))
         with contextlib.suppress(MigrationError):
             assert_same_run(loaded := bridges.load(path), run)
