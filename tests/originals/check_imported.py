@@ -21,8 +21,8 @@ from bridges.resolve.options import Options
 from bridges.resolve.resolution import Resolution
 from bridges.sources import kind_of_entry
 from jaxoptim.core.registry import OPTIMIZERS
-from tests.bridges.net import test_routes
-from tests.bridges.net.lockstep import assert_same_run
+from tests.bridges import test_routes
+from tests.bridges.lockstep import assert_same_run
 from tests.cases import as_numpy, assert_same, error
 from tests.optimizers.sessions import IMPORTED, Session, each, label, rich
 from tests.originals.without_torchvision import timm

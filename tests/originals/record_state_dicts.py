@@ -1,4 +1,4 @@
-"""Records what real optimizers and schedulers save, in tests/bridges/net/.
+"""Records what real optimizers and schedulers save, in tests/bridges/.
 
     python tests/originals/record_state_dicts.py RELEASES PACKAGES
 
@@ -30,7 +30,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for a kernel there
 
 import torch
 
-FOLDER = Path(__file__).parents[1] / "bridges/net"
+FOLDER = Path(__file__).parents[1] / "bridges"
 STEPS = 3
 DECAY = dict(weight_decay=0.05)
 # For each of torch's classes, the arguments under which it has all of its slots.

@@ -12,7 +12,7 @@ from bridges.parity.migration import compare_steps
 from bridges.references import reference
 from bridges.resolve.options import Options
 from bridges.resolve.resolution import Resolution
-from tests.bridges.net.corpus import find, write
+from tests.bridges.corpus import find, write
 
 
 @pytest.fixture(autouse=True)

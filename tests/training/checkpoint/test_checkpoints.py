@@ -27,9 +27,9 @@ from jaxoptim import (
     save_args,
 )
 from jaxoptim.training.checkpoint import checksums
-from tests.training.doomed_saves import run_at
+from tests.training.checkpoint.doomed_saves import run_at
+from tests.training.checkpoint.test_folder import FORMAT_1, ROOT, names
 from tests.training.runs import advance, assert_same_run, small_params
-from tests.training.test_folder import FORMAT_1, ROOT, names
 
 
 def save_all(checkpoints, steps):
@@ -138,7 +138,7 @@ def test_sigterm_reaches_a_single_process_and_its_own_handler(tmp_path):
 )
 def test_a_program_finishes_its_save_before_it_ends(tmp_path, ending, code):
     program = (
-        "import signal, sys; from tests.training.doomed_saves import run_at; "
+        "import signal, sys; from tests.training.checkpoint.doomed_saves import run_at; "
         "from jaxoptim import Checkpoints; "
         f"c = Checkpoints(sys.argv[1]); c.save(run_at(4)); {ending}"
     )

@@ -1,6 +1,6 @@
 """Saves that are really killed, or really refused by the system, each in a process of its own.
 
-    python -m tests.training.doomed_saves FOLDER STRIDE
+    python -m tests.training.checkpoint.doomed_saves FOLDER STRIDE
 
 FOLDER/old holds a checkpoint. Each save goes to a copy of it, but for those named "first-...".
 """

@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler as lrs
 
 import bridges
-from tests.bridges.net.lockstep import (
+from tests.bridges.lockstep import (
     advance,
     assert_weights,
     attempt,
@@ -21,7 +21,7 @@ from tests.bridges.net.lockstep import (
     weights_of,
     with_remedies,
 )
-from tests.bridges.net.one_rank import one_rank
+from tests.bridges.one_rank import one_rank
 
 pytestmark = pytest.mark.slow
 

@@ -19,10 +19,10 @@ from etils import epath
 from jaxoptim import CheckpointError, ConfigError, restore, save
 from jaxoptim.training.checkpoint import checksums, paths
 from jaxoptim.training.checkpoint.handler import _LiteralPath
-from tests.training.doomed_saves import run_at
+from tests.training.checkpoint.doomed_saves import run_at
 from tests.training.runs import assert_same_run
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 FORMAT_1 = ROOT / "tests/training/format-1"
 
 
@@ -69,8 +69,8 @@ def without_locks(monkeypatch):
 
 @pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_save_that_is_killed_or_out_of_room_leaves_a_whole_checkpoint(old, tmp_path, stride):
-    command = [sys.executable, "-m", "tests.training.doomed_saves", tmp_path, str(stride)]
-    subprocess.run(command, check=True, cwd=ROOT, timeout=600)
+    command = [sys.executable, "-m", "tests.training.checkpoint.doomed_saves"]
+    subprocess.run([*command, tmp_path, str(stride)], check=True, cwd=ROOT, timeout=600)
 
     assert "still whole" in (tmp_path / "full.txt").read_text()
     assert contents(tmp_path / "full") == contents(old)

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import jaxoptim
 from bridges.cli import app
-from tests.bridges.net.corpus import find, write
-from tests.bridges.net.lockstep import assert_continues, net, save, says, train
+from tests.bridges.corpus import find, write
+from tests.bridges.lockstep import assert_continues, net, save, says, train
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import SWALR
 
 import bridges
 import jaxoptim
-from tests.bridges.net.lockstep import (
+from tests.bridges.lockstep import (
     advance,
     assert_continues,
     assert_rates,

@@ -11,15 +11,7 @@ import bridges
 from bridges.references import reference
 from bridges.sources import kind_of_entry
 from jaxoptim.core.registry import SCHEDULES
-from tests.bridges.net.lockstep import (
-    assert_same_run,
-    net,
-    quietly,
-    refused,
-    save,
-    train,
-    two_groups,
-)
+from tests.bridges.lockstep import assert_same_run, net, quietly, refused, save, train, two_groups
 from tests.cases import SCHEDULERS, every_optimizer, settings, takes_only_matrices, torch_scheduler
 
 STEPS = 9

@@ -9,7 +9,7 @@ from jaxoptim import CheckpointError, Group, JsonLinesWriter, Recipe, Run, learn
 from jaxoptim.training.checkpoint import Checkpoints, paths, restore_args, save_args
 from jaxoptim.training.checkpoint.comparing import first_difference
 from tests.training.buckets import BUCKET, ROOT, with_bucket
-from tests.training.doomed_saves import run_at
+from tests.training.checkpoint.doomed_saves import run_at
 from tests.training.runs import advance, assert_same_run, small_params
 from tests.training.towers import WEIGHTS, Towers, loss_fn, make_batches
 

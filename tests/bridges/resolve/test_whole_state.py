@@ -26,8 +26,8 @@ from torch.optim.optimizer import (
 import bridges
 from bridges.references import reference
 from jaxoptim.core import compat
-from tests.bridges.net.corpus import find, write
-from tests.bridges.net.lockstep import (
+from tests.bridges.corpus import find, write
+from tests.bridges.lockstep import (
     assert_continues,
     assert_loud,
     assert_same_run,

@@ -11,7 +11,7 @@ from torch import nn
 
 import bridges
 import jaxoptim
-from tests.bridges.net.lockstep import (
+from tests.bridges.lockstep import (
     advance,
     assert_continues,
     assert_same_run,

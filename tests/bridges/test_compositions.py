@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler as lrs
 
 import bridges
 from bridges.references import reference
-from tests.bridges.net.lockstep import (
+from tests.bridges.lockstep import (
     advance,
     assert_rates,
     attempt,

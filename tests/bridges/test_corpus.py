@@ -8,8 +8,8 @@ import torch
 
 import bridges
 from jaxoptim import extend
-from tests.bridges.net.corpus import CORPUS, SCHEDULERS, find, label, write
-from tests.bridges.net.lockstep import (
+from tests.bridges.corpus import CORPUS, SCHEDULERS, find, label, write
+from tests.bridges.lockstep import (
     assert_rates,
     attempt,
     cause,
