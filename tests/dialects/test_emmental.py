@@ -13,6 +13,7 @@ from flax import nnx
 import jaxoptim
 from jaxoptim import ConfigError, Recipe, Rows
 from jaxoptim.dialects import emmental
+from jaxoptim.dialects.emmental import quirks
 from tests.cases import assert_same, jit_step, torch_params
 
 DATA = Path(__file__).parents[1] / "data"
@@ -105,7 +106,7 @@ def test_sparse_adam_ignores_l2(x64):
     theirs["table"].grad = torch.tensor(np.array(grad.to_dense(3))).to_sparse(1)
     torch.optim.SparseAdam(theirs.values(), lr=0.1).step()
     assert_same(jit_step(tx)({"table": grad}, tx.init(params), params)[0], theirs, rtol=1e-12)
-    assert recipe.quirks == ("Kept: l2 has no effect on sparse_adam.",)
+    assert recipe.quirks == (quirks.NO_L2,)
 
 
 def test_lbfgs_takes_a_closure(x64):

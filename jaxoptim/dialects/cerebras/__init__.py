@@ -119,7 +119,7 @@ def _frozen(model: surroundings.Model, shapes: Mapping[str, Any] | None) -> Grou
 def _recipe(setup: forms.Setup, made: Sequence[Group]) -> Recipe:
     scheduled = any(not scheduler.of_decay for scheduler in setup.schedulers)
     met = quirks.of_optimizer(setup.optimizer.entry.name, setup.optimizer.values, scheduled)
-    unique = [quirks.labelled(quirk) for quirk in dict.fromkeys(met + setup.quirks)]
+    unique = list(dict.fromkeys(met + setup.quirks))
     return Recipe(made, source="cerebras", quirks=unique, **setup.settings)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxoptim.core.errors import suggestion
-from jaxoptim.dialects.cerebras import quirks as odd
+from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.cerebras.forms import Setup
 from jaxoptim.dialects.cerebras.schedulers import Scheduler
 from jaxoptim.dialects.schema import error_at, spell
@@ -82,14 +82,14 @@ def make_groups(setup: Setup, exempt: tuple[str, ...], frozen: Group | None) -> 
     decay = arguments.get("weight_decay")
     undriven = [Part("", (), decay)]
     if decay and name == "Adam" and not setup.flat:
-        setup.quirks.append(odd.ADAM_DECAYS_ALL)
+        setup.quirks.append(quirk.ADAM_DECAYS_ALL)
     elif decay:
         undriven = by_exemption(decay, exempt)
     rates = _by_scheduler(setup, False, [Part("", (), arguments["lr"])])
     decays = _by_scheduler(setup, True, undriven)
     if not isinstance(rates[-1].value, Scheduler):
-        setup.quirks += [] if setup.has_rate else [odd.default_rate(arguments["lr"])]
-        setup.quirks += [odd.UNSCALED] if setup.scales else []
+        setup.quirks += [] if setup.has_rate else [quirk.DEFAULT_RATE]
+        setup.quirks += [quirk.UNSCALED] if setup.scales else []
 
     groups: dict[str, Group] = {}
     for rate, weight_decay in itertools.product(rates, decays):
@@ -124,7 +124,7 @@ def make_group(
             way_out = "Use AdamW, or leave out one of the two"
             what = "has no weight decay" if name == "Rprop" else "has an L2 weight_decay already"
             raise error_at(decay.at, f"cannot drive {name}, which {what}. {way_out}")
-        setup.quirks += [odd.DECAYS_EXEMPT, *([odd.ADAM_DECOUPLED] if name == "Adam" else [])]
+        setup.quirks += [quirk.DECAYS_EXEMPT, *([quirk.ADAM_DECOUPLED] if name == "Adam" else [])]
         name = "AdamW" if name == "Adam" else name
     for key, value in values.items():
         if isinstance(value, Scheduler):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoptim.dialects.cerebras import quirks as odd
+from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.schema import KeyPath, Positive, parse, warn_differs
 
 _BASE = "mup_base_"
@@ -30,7 +30,7 @@ def mup_factors(model: Mapping[str, Any], at: KeyPath, quirks: list[str]) -> dic
     factors = _gpt_or_bert(ratios, str(model.get("name") or "").lower())
     if not model.get("use_transformer_initialization"):
         factors |= _t5(ratios)
-    quirks += [odd.MUP] if any(factor != 1 for factor in factors.values()) else []
+    quirks += [quirk.MUP] if any(factor != 1 for factor in factors.values()) else []
     return factors
 
 

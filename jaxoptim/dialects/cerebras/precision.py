@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import WrapValidator
 
-from jaxoptim.dialects.cerebras import quirks as odd
+from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.schema import (
     Count,
     Flag,
@@ -53,11 +53,11 @@ class Precision(Section):
             return clipping
         if self.fp16_type != "float16":
             skips = self.fp16_type == "cbfloat16"
-            quirks += [odd.CBFLOAT16, odd.SKIP_ADVANCES] if skips else [odd.BFLOAT16]
+            quirks += [quirk.CBFLOAT16, quirk.SKIP_ADVANCES] if skips else [quirk.BFLOAT16]
             return clipping | {"skip_nonfinite": skips}
         if factor != "dynamic":
             return clipping | {"loss_scale": LossScale.static(factor)}
-        quirks += [odd.SLOW_GROWTH, odd.SKIP_ADVANCES, *([odd.NO_TOLERANCE] if flat else [])]
+        quirks += [quirk.SLOW_GROWTH, quirk.SKIP_ADVANCES, *([quirk.NO_TOLERANCE] if flat else [])]
         return clipping | {"loss_scale": self._dynamic(at)}
 
     def _dynamic(self, at: KeyPath) -> LossScale:

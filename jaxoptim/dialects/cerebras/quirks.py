@@ -1,96 +1,121 @@
-"""Cerebras' oddities, and the settings that meet them."""
+"""The quirks of Cerebras, for `recipe.quirks` and for the table in the manual."""
 
 from collections.abc import Mapping
 from typing import Any
 
-NOT_CHAINED = (
-    "main_scheduler: ChainedScheduler leaves the schedulers in sequence. Only 'chained' and "
-    "'chainedlr' chain them."
+EARLY_EPS = (
+    "Kept: Adam and AdamW add eps before the bias correction, so it acts as eps/√(1 − β₂ᵗ) would "
+    "in torch."
 )
-NESTED = "A Sequential or Chained scheduler inside another leaves its own parts at their step 0."
-ADAM_DECAYS_ALL = "The trainer's Adam applies its L2 decay to biases and norms too."
-ADAM_DECOUPLED = "A weight-decay scheduler gives Adam decoupled decay, as in AdamW."
-DECAYS_EXEMPT = "A weight-decay scheduler also decays the biases and norms that it drives."
-RMS_NORM = "The flat form does not count RMSNorm as a norm, so its weights decay."
+NADAM = "Kept: NAdam counts the current momentum factor twice in its correction."
+DAMPENED = "Kept: SGD dampens the first gradient too."
+SCALED_DECAY = (
+    "Kept: Adafactor scales its weight decay by the size of each parameter, as it scales the "
+    "learning rate."
+)
+LAMB = "Kept: Lamb has no bias correction, and caps a parameter's norm at 10."
+ASGD = "Kept: ASGD's first step uses the constructor's learning rate, not the scheduler's."
+RPROP = "Kept: Rprop ignores schedulers. Its step sizes start at the constructor's learning rate."
+ADAM_DECAYS_ALL = (
+    "Kept: in the trainer form, Adam applies its L2 decay to biases and norms too. In the flat "
+    "form it does not."
+)
+ADAM_DECOUPLED = (
+    "Kept: a weight-decay scheduler gives Adam decoupled decay, as in AdamW. If Adam also has its "
+    "own L2 decay, jaxoptim raises an error."
+)
+DECAYS_EXEMPT = "Kept: a weight-decay scheduler also decays the biases and norms that it controls."
+RMS_NORM = (
+    "Kept: the flat form does not count RMSNorm as a norm. If the model section names RMSNorm, "
+    "its weights decay."
+)
 UNSCALED = (
-    "adjust_learning_rate scales only what a scheduler drives, so a constant rate is as given."
+    "Kept: adjust_learning_rate scales only a learning rate that comes from a scheduler, not a "
+    "constant one."
 )
 MUP = (
-    "muP scales the rates of layers that have Model Zoo's names, such as decoder.attn.dense. For "
-    "other names, pass layer_types=."
+    "Kept: muP scales the learning rates of layers that have Model Zoo's names, such as "
+    "decoder.attn.dense. For other names, pass layer_types=."
 )
-BFLOAT16 = "bfloat16 turns loss scaling off."
+DEFAULT_RATE = (
+    "Kept: without a learning rate or a scheduler, a parameter gets the default rate of the "
+    "optimizer's class, or 0.1 if the class has none."
+)
+SQUARE_WAVE = "Kept: CosineAnnealingWarmRestarts is a square wave after its first cycle."
+NO_FUNCTION = "Kept: LambdaLR takes no function, and always gives lr²·(t/30)·0.95ᵗ."
+ENDLESS = (
+    "Kept: OneCycleLR continues after total_steps. A cosine rises again, and a line goes below 0."
+)
+FLAT_WARMUP = "Kept: InverseSquareRootDecayLR is flat during warmup_steps. It does not rise."
+CYCLE = "Kept: a scheduler's cycle option changes nothing."
+SCALE_MODE = "Kept: CyclicLR's scale_mode changes nothing."
+UNKNOWN_MODE = "Kept: CyclicLR reads an unknown mode as exp_range."
+UNKNOWN_STRATEGY = "Kept: OneCycleLR reads an unknown anneal_strategy as linear."
+NESTED = (
+    "Kept: a Sequential or Chained scheduler inside another one leaves its own parts at their "
+    "step 0."
+)
+NOT_CHAINED = (
+    "Kept: with main_scheduler: ChainedScheduler, the schedulers still run in sequence. Only "
+    "'chained' and 'chainedlr' chain them."
+)
+BFLOAT16 = "Kept: bfloat16 turns loss scaling off."
+SLOW_GROWTH = (
+    "Kept: the loss scale doubles one step late, after steps_per_increase + 1 finite steps."
+)
 CBFLOAT16 = (
-    "cbfloat16 exists only on Cerebras hardware. bfloat16 takes its place, so the loss is not "
-    "scaled; a step with a non-finite gradient is still skipped."
+    "Differs: cbfloat16 needs Cerebras hardware and a dynamic loss scale. jaxoptim uses bfloat16 "
+    "and does not scale the loss. It still skips a step with a non-finite gradient."
 )
-SLOW_GROWTH = "The loss scale doubles after steps_per_increase + 1 finite steps."
-SKIP_ADVANCES = "A skipped step advances the schedules. On Cerebras hardware it holds them back."
+SKIP_ADVANCES = (
+    "Differs: on Cerebras hardware, a skipped step does not advance the schedules. In jaxoptim it "
+    "does."
+)
 NO_TOLERANCE = (
-    "Every overflow halves the loss scale, as in the trainer. The flat form's release tolerated "
-    "overflows in up to 5% of steps."
+    "Differs: the release with the flat form tolerated overflows in up to 5% of steps. In "
+    "jaxoptim every overflow halves the loss scale, as in Cerebras' trainer."
 )
 
-
-def labelled(quirk: str) -> str:
-    """`quirk`, after a word that says whether the numbers are Cerebras' own."""
-    if quirk.startswith("Differs"):
-        return quirk
-    differs = quirk in (CBFLOAT16, NO_TOLERANCE, SKIP_ADVANCES)
-    return f"{'Differs' if differs else 'Kept'}: {quirk}"
-
-
-def default_rate(rate: float) -> str:
-    """The quirk of parameters that the config gives no rate."""
-    return f"Parameters that no scheduler drives have the optimizer's default rate, {rate:g}."
+# No recipe lists these.
+MANUAL_ONLY = (
+    "Kept: for float32 parameters, RAdam rounds ρ in float32.",
+    "Kept: the name of a norm exempts every name that contains it from decay, so a norm called 1 "
+    "exempts 10.weight. This applies with params= or norms=.",
+    "Fixed: the flat form crashes on an integer learning_rate and on numbers in quotes. jaxoptim "
+    "reads them as numbers.",
+    "Fixed: a chain of schedulers fails with adjust_learning_rate. jaxoptim scales the chain.",
+    "Fixed: CosineDecayLR of length 0 gives NaN. jaxoptim gives its end value.",
+    "Fixed: the old Adam does not decay a plain list of parameters. jaxoptim decays them.",
+)
 
 
 def of_optimizer(name: str, arguments: Mapping[str, Any], scheduled: bool) -> list[str]:
     """The quirks of an optimizer with these arguments."""
-    met = {
-        f"{name} adds eps before the bias correction, so it acts as a larger eps would in torch.": (
-            name in ("Adam", "AdamW") and arguments.get("correct_bias", True)
-        ),
-        "NAdam counts the current momentum factor twice in its correction.": name == "NAdam",
-        "SGD dampens the first gradient too.": (
-            name == "SGD" and arguments.get("momentum") and arguments.get("dampening")
-        ),
-        "Adafactor's weight decay is scaled by each parameter's size, as its rate is.": (
-            name == "Adafactor"
-            and arguments.get("weight_decay")
-            and arguments.get("scale_parameter", True)
-        ),
-        "Lamb has no bias correction, and caps a parameter's norm at 10.": name == "Lamb",
-        "ASGD's first step has the constructor's rate, not the scheduler's.": (
-            name == "ASGD" and scheduled
-        ),
-        "Rprop ignores schedulers: its steps start at the constructor's rate.": (
-            name == "Rprop" and scheduled
-        ),
+    scales_decay = arguments.get("weight_decay") and arguments.get("scale_parameter", True)
+    applies = {
+        EARLY_EPS: name in ("Adam", "AdamW") and arguments.get("correct_bias", True),
+        NADAM: name == "NAdam",
+        DAMPENED: name == "SGD" and arguments.get("momentum") and arguments.get("dampening"),
+        SCALED_DECAY: name == "Adafactor" and scales_decay,
+        LAMB: name == "Lamb",
+        ASGD: name == "ASGD" and scheduled,
+        RPROP: name == "Rprop" and scheduled,
     }
-    return [sentence for sentence, is_met in met.items() if is_met]
+    return [quirk for quirk in applies if applies[quirk]]
 
 
 def of_scheduler(name: str, arguments: Mapping[str, Any]) -> list[str]:
-    """The quirks of a scheduler with these arguments."""
+    """The quirks of a scheduler with these arguments. The weight-decay versions have the same."""
     stem = name.removesuffix("LR").removesuffix("WD")
-    mode, strategy = arguments.get("mode", "triangular"), arguments.get("anneal_strategy", "cos")
-    met = {
-        f"{name}'s cycle option changes nothing.": arguments.get("cycle"),
-        f"{name} is flat during warmup_steps, not a ramp.": (
-            stem == "InverseSquareRootDecay" and arguments.get("warmup_steps", 1) > 1
-        ),
-        f"{name} is a square wave after its first cycle.": stem == "CosineAnnealingWarmRestarts",
-        f"{name} takes no function, and always gives a²·(t/30)·0.95ᵗ.": stem == "Lambda",
-        f"{name} runs on past total_steps: a cosine climbs again, and a line goes below 0.": (
-            stem == "OneCycle"
-        ),
-        f"{name} takes the unknown mode {mode!r:.40} for 'exp_range'.": (
-            mode not in ("triangular", "triangular2", "exp_range")
-        ),
-        f"{name}'s scale_mode changes nothing.": "scale_mode" in arguments,
-        f"{name} takes the unknown anneal_strategy {strategy!r:.40} for 'linear'.": (
-            strategy not in ("cos", "linear")
-        ),
+    mode = arguments.get("mode", "triangular")
+    applies = {
+        CYCLE: arguments.get("cycle"),
+        FLAT_WARMUP: stem == "InverseSquareRootDecay" and arguments.get("warmup_steps", 1) > 1,
+        SQUARE_WAVE: stem == "CosineAnnealingWarmRestarts",
+        NO_FUNCTION: stem == "Lambda",
+        ENDLESS: stem == "OneCycle",
+        UNKNOWN_MODE: mode not in ("triangular", "triangular2", "exp_range"),
+        SCALE_MODE: "scale_mode" in arguments,
+        UNKNOWN_STRATEGY: arguments.get("anneal_strategy", "cos") not in ("cos", "linear"),
     }
-    return [sentence for sentence, is_met in met.items() if is_met]
+    return [quirk for quirk in applies if applies[quirk]]

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import SCHEDULES, Entry
-from jaxoptim.dialects.cerebras import quirks as odd
+from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.cerebras.arguments import Aliases, Arguments, Keys, only_key, take_arguments
 from jaxoptim.dialects.schema import Count, KeyPath, error_at, one_of, parse, spell
 from jaxoptim.schedules import Schedule
@@ -57,7 +57,7 @@ def read_flat(learning_rate: Any, at: KeyPath, quirks: list[str]) -> Scheduler:
     mains = [main for keys in phases if (main := _main_scheduler(keys))]
     chained = bool(mains) and mains[0] in ("Chained", "ChainedLR")
     if mains[:1] == ["ChainedScheduler"]:
-        quirks.append(odd.NOT_CHAINED)
+        quirks.append(quirk.NOT_CHAINED)
     parts = []
     for keys in phases:
         if "scheduler" not in keys:
@@ -115,7 +115,7 @@ def _simple(
 ) -> Scheduler:
     arguments = take_arguments(entry, keys, aliases)
     schedule = arguments.build()
-    quirks += odd.of_scheduler(entry.name, arguments.values)
+    quirks += quirk.of_scheduler(entry.name, arguments.values)
     length = arguments.values.get("total_iters")
     if in_sequence and length is None:  # Such a phase has no other way to say when it ends.
         given = [key for key in ("total_iters", *_LENGTH_ALIASES) if key in keys]
@@ -150,7 +150,7 @@ def _composite(entry: Entry, keys: Keys, tags: Any, quirks: list[str]) -> Schedu
             complaint = "can only be -1: a schedule's position is the optimizer's count"
             raise error_at((*keys.at, "last_epoch"), complaint)
     if any(nested(schedule, in_chain) != schedule for schedule in schedules):
-        quirks.append(odd.NESTED)
+        quirks.append(quirk.NESTED)
     return Scheduler(Arguments(entry, values, {}, keys.at).build(), keys.at, tags=tags)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.dialects.consistency import quirks as quirk
 from jaxoptim.dialects.keywords import read_keywords
 from jaxoptim.dialects.schema import (
     Beta,
@@ -51,25 +52,6 @@ _OTHER_FLAGS = """
     bert_size warmup_epoch enc cls loss rnn_type param_init_type print_every seed gpuid lambd
     unlabeled_percent lambd_p lambd_t dynamic_lambd eta
 """
-
-_ADAM = "Fixed: adam raises a NameError in consistency. Here it is Adam with clipping."
-_BERT_CHECK = "Fixed: adam_bert raises a NameError in its NaN check. Here a bad step is skipped."
-_BERT_DECAY = "Kept: adam_bert decays every tensor by 0.01, whatever weight_decay says."
-_NO_STOCK_DECAY = "Kept: weight_decay has no effect on adagrad, adam, adamax or adadelta."
-_BETAS = "Kept: adam_fp16 ignores adam_betas, and uses 0.9 and 0.999."
-_BY_ONE = "Fixed: consistency counts each update twice, which halves the warm-up. Here it is once."
-_FIRST_RATE = "Kept: the first update has rate 0, and skipped updates advance the warm-up."
-_GUESS = "Kept: without acc_batch_size, the warm-up's length assumes batches of 40 examples."
-_SHARED = "Fixed: adam_fp16_shared has one loss scale and one skip decision for both towers."
-_SUMMED = "Kept: gradients are summed over a window of acc_batch_size examples, never averaged."
-_EARLY_WINDOW = (
-    "Differs: consistency also ends a window with each epoch and every print_every batches. Pass "
-    "flush=True to update on those batches."
-)
-_NO_WINDOW = (
-    "Kept: acc_batch_size is left to the loop, so each call of update steps. Pass batch_size= to "
-    "have the optimizer gather the batches."
-)
 
 
 def _split(betas: Any) -> Any:
@@ -170,9 +152,9 @@ def translate(
     if bert is not None:  # The user's own globs must match something.
         groups = [dataclasses.replace(g, optional=g.params != encoder) for g in groups]
     if flags.optim in _FUSED and examples and flags.acc_batch_size < 0 and flags.warmup_perc:
-        quirks.append(_GUESS)
+        quirks.append(quirk.GUESS)
     if flags.acc_batch_size > 0:
-        quirks += [_SUMMED, _EARLY_WINDOW] if batch_size else [_NO_WINDOW]
+        quirks += [quirk.SUMMED, quirk.EARLY_WINDOW] if batch_size else [quirk.NO_WINDOW]
     if flags.use_word_vec and flags.fix_word_vecs:
         consequence = "the word vectors train, unless you keep them out of the parameters"
         quirks.append(warn_differs(("fix_word_vecs",), consequence))
@@ -199,9 +181,9 @@ def _stock(flags: _Flags) -> Recipe:
         arguments["betas"] = flags.adam_betas
     if flags.optim == "adadelta":
         arguments["rho"] = 0.95
-    quirks = [_ADAM] if flags.optim == "adam" else []
+    quirks = [quirk.ADAM] if flags.optim == "adam" else []
     if "weight_decay" in flags.model_fields_set and flags.weight_decay:
-        quirks.append(_NO_STOCK_DECAY)
+        quirks.append(quirk.NO_DECAY)
     group = Group("all", _STOCK[flags.optim], arguments)
     # Without a bound the norm is still measured, as consistency's step returns it.
     return Recipe([group], max_norm=flags.max_norm or math.inf, quirks=quirks)
@@ -221,7 +203,7 @@ def _bert_adam(flags: _Flags, updates: int | None) -> Recipe:
         OPTIMIZERS.find("BertAdam", "pretrained_bert"), arguments | warmup, ()
     )
     group = Group("all", "BertAdam", arguments, source="pretrained_bert")
-    return Recipe([group], skip_nonfinite=True, quirks=[_BERT_CHECK, _BERT_DECAY])
+    return Recipe([group], skip_nonfinite=True, quirks=[quirk.BERT_CHECK, quirk.BERT_DECAY])
 
 
 def _updates(flags: _Flags, examples: int | None, counted: float | None) -> float | None:
@@ -244,10 +226,10 @@ def _updates(flags: _Flags, examples: int | None, counted: float | None) -> floa
 
 def _fused(flags: _Flags, updates: float | None, encoder: tuple[str, ...]) -> Recipe:
     rate: Any = flags.learning_rate
-    quirks = [_BETAS] if flags.adam_betas != (0.9, 0.999) else []
+    quirks = [quirk.BETAS] if flags.adam_betas != (0.9, 0.999) else []
     if updates is not None:
         rate = warmup_linear_flat(rate, updates, flags.warmup_perc)
-        quirks += [_BY_ONE, _FIRST_RATE]
+        quirks += [quirk.BY_ONE, quirk.FIRST_RATE]
 
     def group(name: str, decay: float, params: Any = None, *within: Any) -> Group:
         arguments = {"lr": rate, "bias_correction": False, "weight_decay": decay}
@@ -261,6 +243,6 @@ def _fused(flags: _Flags, updates: float | None, encoder: tuple[str, ...]) -> Re
             group("bert_decay", flags.weight_decay, encoder, excluding(BERT_NO_DECAY)),
             group("bert_no_decay", 0.0, encoder, BERT_NO_DECAY),
         ]
-        quirks.append(_SHARED)
+        quirks.append(quirk.SHARED)
     scale = LossScale(2.0**16, growth_interval=1000, min_scale=1.0)
     return Recipe(groups, loss_scale=scale, master_weights=True, quirks=quirks)

@@ -3,16 +3,13 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxoptim.dialects.emmental import quirks as quirk
 from jaxoptim.dialects.emmental.config import UNLOGGED_METRIC, LoggingConfig
 from jaxoptim.dialects.emmental.forms import Sections
 from jaxoptim.dialects.emmental.settings import Settings
 from jaxoptim.dialects.schema import parse, warn_differs
 from jaxoptim.recipe.loop import WEIGHTED_LOSS, Loop, TaskScheduler
 
-_NO_BEST = (
-    "Kept: Emmental never logs its default checkpoint_metric, so the last model is the result. "
-    "For the one with the lowest training loss, name model/all/train/loss."
-)
 _RESUME = (
     "learn goes on from where its Run stands. Read the checkpoint with bridges.load, and pass that "
     "run in place of the recipe"
@@ -72,7 +69,7 @@ def loop_quirks(settings: Settings) -> Iterator[str]:
         yield warn_differs((*at, "task_scheduler"), consequence)
     logging = sections.logging or LoggingConfig()
     if logging.checkpointing and UNLOGGED_METRIC in logging.checkpointer_config.checkpoint_metric:
-        yield _NO_BEST
+        yield quirk.NO_BEST
 
 
 def _plateau_metric(settings: Settings) -> str | None:

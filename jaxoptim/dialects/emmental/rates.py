@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxoptim.core.errors import suggestion
+from jaxoptim.dialects.emmental import quirks as quirk
 from jaxoptim.dialects.emmental.config import UNLOGGED_METRIC
 from jaxoptim.dialects.emmental.settings import Settings
 from jaxoptim.dialects.keywords import cycled_momentum, refuse_set_elsewhere
@@ -34,15 +35,6 @@ _SET_ELSEWHERE = {
 }
 _PER_GROUP = ("base_lr", "max_lr", "base_momentum", "max_momentum")
 _PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
-
-_FIRST_BATCH = "Kept: despite the warm-up, batch 0 of {} runs at {}."
-_STOPS_SHORT = "Kept: {} is laid out over every batch of the run, so it stops short of its end."
-_FIRST_GROUP = "Kept: min_lr raises only the first group's rate."
-_NO_FLOOR = "Kept: min_lr has no effect without an lr_scheduler."
-_METRIC = (
-    "Fixed: Emmental never logs its default plateau metric, so its rate never drops. Here the "
-    "plateau reads the running training loss under learn, and otherwise update's value=."
-)
 
 
 class Rates(NamedTuple):
@@ -94,18 +86,18 @@ def rate_quirks(settings: Settings, n_groups: int) -> Iterator[str]:
     config, warmup = settings.scheduler, settings.warmup_steps
     name = config.lr_scheduler
     if warmup and name in ("linear", "cyclic", "one_cycle"):
-        yield _FIRST_BATCH.format(name, "max_lr/div_factor" if name == "one_cycle" else "lr")
+        yield quirk.FIRST_BATCH
     if name in ("linear", "cosine_annealing", "one_cycle") and (
         settings.period > 1 or (warmup and name != "linear")
     ):
-        yield _STOPS_SHORT.format(name)
+        yield quirk.STOPS_SHORT
     if config.min_lr and name is None:
-        yield _NO_FLOOR
+        yield quirk.NO_FLOOR
     elif config.min_lr and n_groups > 1 and name not in ("plateau", "cosine_annealing"):
-        yield _FIRST_GROUP
+        yield quirk.FIRST_GROUP
     metric = config.plateau_config.get("metric") or UNLOGGED_METRIC
     if name == "plateau" and metric == UNLOGGED_METRIC:
-        yield _METRIC
+        yield quirk.METRIC
 
 
 def scheduler_at(settings: Settings) -> KeyPath:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxoptim.core.names import Tree
 from jaxoptim.core.registry import OPTIMIZERS
+from jaxoptim.dialects.emmental import quirks as quirk
 from jaxoptim.dialects.emmental.config import OPTIMIZER_NAMES, WITHOUT_DECAY
 from jaxoptim.dialects.emmental.groups import UserGroup, user_groups
 from jaxoptim.dialects.emmental.loop import loop_of, loop_quirks
@@ -18,17 +19,6 @@ from jaxoptim.transforms.accumulation import Accumulation
 from jaxoptim.transforms.loss_scale import LossScale
 
 _APEX_SCALE = LossScale(2.0**16, growth_interval=2000, max_scale=2.0**24)
-
-_L2 = "Kept: l2 has no effect on {}."
-_CLOSURE = "Fixed: lbfgs crashes in Emmental for want of a closure. Here update takes value_fn=."
-_SUMMED = (
-    "Kept: accumulated gradients are summed, the schedule advances at every micro-batch, and an "
-    "update has the rate of its last one."
-)
-_UNLISTED = (
-    "Fixed: parameters in no group stay as they are, and here their gradients do not count "
-    "towards grad_clip either."
-)
 
 
 def translate(
@@ -68,7 +58,7 @@ def assemble(settings: Settings, groups: Sequence[Group]) -> Recipe:
     quirks = [*_quirks(settings), *rate_quirks(settings, len(groups)), *loop_quirks(settings)]
     if all(group.params is not None for group in groups):
         groups = [*groups, Group("unlisted", None)]
-        quirks += [_UNLISTED] if config.grad_clip else []
+        quirks += [quirk.NO_GROUP] if config.grad_clip else []
     accumulation = None
     if (every := config.gradient_accumulation_steps) > 1:
         length = settings.length((*settings.optimizer_at, "gradient_accumulation_steps"))
@@ -117,8 +107,8 @@ def _group(settings: Settings, group: UserGroup, index: int, n_groups: int) -> G
 def _quirks(settings: Settings) -> Iterator[str]:
     config = settings.optimizer
     if config.l2 and config.optimizer in WITHOUT_DECAY:
-        yield _L2.format(config.optimizer)
+        yield quirk.NO_L2
     if config.optimizer == "lbfgs":
-        yield _CLOSURE
+        yield quirk.CLOSURE
     if config.gradient_accumulation_steps > 1:
-        yield _SUMMED
+        yield quirk.SUMMED

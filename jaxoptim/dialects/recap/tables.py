@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxoptim.core.globs import escape
+from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import Embeddings, GenericOptimizer, TableOptimizer
 from jaxoptim.dialects.schema import KeyPath, error_at, warn_differs
 from jaxoptim.dialects.sections import excluding, globs_fact
@@ -18,7 +19,6 @@ _OPTIMIZERS = {
 }
 # Its square is the least that float32 holds, so it is lost beside any gradient that can be squared.
 _NEGLIGIBLE_EPS = 1e-19
-_ZERO_EPS = "Fixed: Adagrad's eps of 0 turns a zero gradient into NaN. Here it is 1e-19."
 
 
 def group_for(
@@ -33,7 +33,7 @@ def group_for(
         raise error_at((*at, chosen, "lr"), "is missing. Add it, or a learning_rate")
     if chosen == "adagrad" and arguments["eps"] == 0:
         arguments["eps"] = _NEGLIGIBLE_EPS
-        quirks.append(_ZERO_EPS)
+        quirks.append(quirk.ZERO_EPS)
     if isinstance(config, TableOptimizer) and (chosen == "adam" or arguments.get("momentum")):
         consequence = (
             "this is torch's optimizer, which also moves the rows that a batch does not look up. "

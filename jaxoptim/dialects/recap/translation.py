@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.globs import escape
+from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import (
     File,
     GenericOptimizer,
@@ -38,21 +39,6 @@ _GENERIC_KEYS = {
 }
 _ADAM_KEYS = {"beta_1", "beta_2", "epsilon"}
 _TABLES_AT = ("model", "large_embeddings", "optimizer")
-
-_AHEAD = (
-    "Kept: Adam starts one count ahead, so its first update uses t = 2 and is 0.744 of the usual "
-    "size at the default betas."
-)
-_SINGLE_TASK = "Fixed: the single-task path crashes in recap. Here it is one Adam."
-_BY_NAME = "Fixed: recap mixes up a task called backbone or dense_ebc with its own groups."
-_GENERIC = "Fixed: the generic builder crashes. Here it is one optimizer at one rate."
-_PER_MICRO_BATCH = (
-    "Kept: schedules advance at every micro-batch, an update has the rate of its last one, and a "
-    "partial last window makes no update."
-)
-_ALL_MICRO_BATCHES = (
-    "Fixed: recap loses micro-batches unless gradient_accumulation is 2. Here each one counts."
-)
 
 
 def detect(config: Mapping[str, Any]) -> bool:
@@ -140,9 +126,9 @@ def translate(
         quirks.append(warn_differs(("training", "gradient_accumulation"), consequence))
     if every is not None and every > 1:
         accumulation = Accumulation(every, "mean", schedule_clock="call")
-        quirks.append(_PER_MICRO_BATCH)
+        quirks.append(quirk.PER_MICRO_BATCH)
     if every not in (None, 2):
-        quirks.append(_ALL_MICRO_BATCHES)
+        quirks.append(quirk.ALL_MICRO_BATCHES)
     return dataclasses.replace(
         recipe,
         accumulation=accumulation,
@@ -238,7 +224,8 @@ def _recap(
     if rates is None:
         assert config.single_task_learning_rate is not None
         group = adam("single_task", config.single_task_learning_rate, at)
-        return Recipe([group, *tables.groups(())], quirks=[_AHEAD, _SINGLE_TASK, *tables.quirks])
+        quirks = [quirk.AHEAD, quirk.SINGLE_TASK, *tables.quirks]
+        return Recipe([group, *tables.groups(())], quirks=quirks)
 
     tasks = _task_globs(rates.tower_learning_rates, towers)
     groups = [
@@ -266,8 +253,8 @@ def _recap(
         if missing
         else None,
         quirks=[
-            _AHEAD,
-            *([_BY_NAME] if tasks.keys() & {_BACKBONE, _EMBEDDINGS} else []),
+            quirk.AHEAD,
+            *([quirk.BY_NAME] if tasks.keys() & {_BACKBONE, _EMBEDDINGS} else []),
             *tables.quirks,
         ],
     )
@@ -285,5 +272,5 @@ def _tower_name(task: str) -> str:
 
 
 def _generic(config: GenericOptimizer, at: KeyPath, tables: _Tables) -> Recipe:
-    quirks = [_GENERIC, *tables.quirks]
+    quirks = [quirk.GENERIC, *tables.quirks]
     return Recipe([group_for("all", config, at, quirks), *tables.groups(())], quirks=quirks)

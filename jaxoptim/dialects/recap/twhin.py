@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import GenericOptimizer, TwhinModel
 from jaxoptim.dialects.recap.tables import group_for, table_groups
 from jaxoptim.dialects.schema import KeyPath, error_at, parse, spell, warn
 from jaxoptim.recipe.recipe import Recipe
 
 _Optimizer = TypeVar("_Optimizer", bound=GenericOptimizer)
-_NO_SCHEDULER = "Kept: TwHIN builds no scheduler, so lr holds and learning_rate has no effect."
 
 
 def is_twhin(model: Any) -> bool:
@@ -44,7 +44,7 @@ def _unscheduled(config: _Optimizer, at: KeyPath, quirks: list[str]) -> _Optimiz
     if lr is None or config.learning_rate is None:
         return config
     if config.learning_rate.constant != lr:
-        quirks.append(_NO_SCHEDULER)
+        quirks.append(quirk.NO_SCHEDULER)
         warn(
             f"{spell((*at, 'learning_rate'))} is not used, because TwHIN builds no scheduler: "
             f"the rate stays {lr:g}. To use it, remove {config.chosen}.lr."

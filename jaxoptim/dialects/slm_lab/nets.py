@@ -25,6 +25,7 @@ from jaxoptim.dialects.schema import (
     unquoted,
 )
 from jaxoptim.dialects.sections import SharedSection
+from jaxoptim.dialects.slm_lab import quirks as quirk
 from jaxoptim.dialects.slm_lab.clock import Clock
 from jaxoptim.recipe.group import Group
 from jaxoptim.schedules import by_name
@@ -37,15 +38,6 @@ _Spec = dict[str, Any] | None
 _OWN = ("GlobalAdam", "GlobalRMSprop", "Lookahead")
 _PLATEAU = "ReduceLROnPlateau"
 _OPTIONAL = ("lr_scheduler_spec", "clip_grad_val")
-
-_IN_FRAMES = (
-    "Kept: in v4 a schedule reads the environment's frame, so it has moved on by the first update."
-)
-_IN_ITERATIONS = "Kept: in v5 a schedule advances once a training iteration, not once an update."
-_STOPS_AT_ZERO = "Fixed: v4's LinearToZero turns negative past its last frame. Here it stays at 0."
-_TO_MIN = "Fixed: SLM-Lab does not define LinearToMin. Here it is a line down to lr·min_factor."
-_OWN_RADAM = "Kept: in v4 RAdam is SLM-Lab's own, with decoupled weight decay. In v5 it is torch's."
-_HIDDEN_ALPHA = "Fixed: Lookahead's alpha hides RMSprop's, which stays 0.99. inner_alpha sets it."
 
 
 class NetSpec(SharedSection):
@@ -98,9 +90,9 @@ def read_net(
     """The actor's or the critic's set-up. `clock` is asked only if there is a schedule."""
     key = spec.key_for(role, "optim_spec")
     entry, arguments, lookahead = read_optimizer(getattr(spec, key), version, (*at, key))
-    quirks = [_OWN_RADAM] if (entry.source, entry.name) == ("slm_lab", "RAdam") else []
+    quirks = [quirk.OWN_RADAM] if (entry.source, entry.name) == ("slm_lab", "RAdam") else []
     if lookahead is not None and entry.name.endswith("RMSprop") and "alpha" not in arguments:
-        quirks.append(_HIDDEN_ALPHA)
+        quirks.append(quirk.HIDDEN_ALPHA)
 
     key, plateau = spec.key_for(role, "lr_scheduler_spec"), None
     if scheduler := getattr(spec, key):
@@ -112,9 +104,9 @@ def read_net(
             arguments["lr"], momentum = read_scheduler(scheduler, lr, clock, (*at, key))
             if momentum is not None:
                 arguments = with_momentum(entry, arguments, momentum, (*at, key))
-            quirks.append(_IN_FRAMES if version == 4 else _IN_ITERATIONS)
-            quirks += [_STOPS_AT_ZERO] if (name, version) == ("LinearToZero", 4) else []
-            quirks += [_TO_MIN] if name == "LinearToMin" else []
+            quirks.append(quirk.IN_FRAMES if version == 4 else quirk.IN_ITERATIONS)
+            quirks += [quirk.STOPS_AT_ZERO] if (name, version) == ("LinearToZero", 4) else []
+            quirks += [quirk.TO_MIN] if name == "LinearToMin" else []
     max_norm = getattr(spec, spec.key_for(role, "clip_grad_val"))
     group = Group(
         role,

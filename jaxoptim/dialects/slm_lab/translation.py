@@ -20,6 +20,7 @@ from jaxoptim.dialects.schema import (
     whole,
 )
 from jaxoptim.dialects.sections import SharedSection, count_fact, globs_fact
+from jaxoptim.dialects.slm_lab import quirks as quirk
 from jaxoptim.dialects.slm_lab.clock import SOFT_ACTOR_CRITICS, Clock, read_clock
 from jaxoptim.dialects.slm_lab.nets import Net, NetSpec, optimizer_names, read_net
 from jaxoptim.recipe.group import Group
@@ -33,15 +34,6 @@ KEYS = {
     *("update_type", "update_frequency", "polyak_coef"),
 }
 _ALPHA = ("*log_alpha*",)
-
-_NORM = "Kept: clip_grad_val bounds the norm of each network's gradients, not their values."
-_SKIP = "Kept: v5 skips a step whose loss is not finite. Here the gradients decide, for all nets."
-_SHARED = "Kept: a shared network has the actor's spec, and the critic's has no effect."
-_TARGETS = (
-    "Differs: target networks are not updated. Keep them out of the parameters, and apply "
-    "update_type in your loop, as with optax.incremental_update."
-)
-_SAME = "Kept: under use_same_optim, the critic's own spec has no effect."
 
 
 def detect(config: Mapping[str, Any]) -> bool:
@@ -102,8 +94,8 @@ def translate(
         groups, quirks = _towers(place, net, critics)
     quirks += _left_to_the_loop(place)
     max_norm = groups[0].max_norm if len(groups) == 1 else None
-    quirks += [_NORM] if any(group.max_norm for group in groups) else []
-    quirks += [_SKIP] if version == 5 else []
+    quirks += [quirk.NORM] if any(group.max_norm for group in groups) else []
+    quirks += [quirk.SKIP] if version == 5 else []
     return Recipe(
         [dataclasses.replace(groups[0], max_norm=None)] if len(groups) == 1 else groups,
         max_norm=max_norm,
@@ -219,12 +211,14 @@ def _towers(
 
     own = spec.sets_for("critic")
     if spec.shared or (spec.shared is None and not own and critic is None):
-        return [_placed(actor.group, "net", None, False)], actor.quirks + [_SHARED] * own
+        ignored = [quirk.SHARED] if own else []
+        return [_placed(actor.group, "net", None, False)], actor.quirks + ignored
     other = actor if spec.use_same_optim else net(spec, "critic", at)
     # A critic with settings of its own must be found, or it would train with the actor's.
     optional = critic is None and (spec.use_same_optim or not own)
     groups = [actor.group, _placed(other.group, "critic", critic or ("*[cC]ritic*",), optional)]
-    return groups, actor.quirks + other.quirks + [_SAME] * (own and spec.use_same_optim)
+    ignored = [quirk.SAME] if own and spec.use_same_optim else []
+    return groups, actor.quirks + other.quirks + ignored
 
 
 def _temperature(place: _Place, spec: NetSpec, net: Callable[[NetSpec, str, KeyPath], Net]) -> Net:
@@ -255,7 +249,7 @@ def _left_to_the_loop(place: _Place) -> list[str]:
         warn_passed_over(algorithm, (*place.agent_at, "algorithm"))
     warn_passed_over(place.agent, place.agent_at, but=("algorithm", "net", "critic_net"))
     warn_passed_over(place.spec, place.spec_at, but=("agent", "env", "search", "meta"))
-    quirks = [_TARGETS] if place.net.get("update_type") else []
+    quirks = [quirk.TARGETS] if place.net.get("update_type") else []
     meta = place.spec.get("meta")
     if isinstance(meta, Mapping) and meta.get("distributed"):
         consequence = "this is the optimizer of one worker. Run several with jaxoptim.hogwild"

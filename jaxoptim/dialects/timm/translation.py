@@ -21,6 +21,7 @@ from jaxoptim.dialects.schema import (
     warn_differs,
 )
 from jaxoptim.dialects.sections import SharedSection, count_fact, globs_fact
+from jaxoptim.dialects.timm import quirks as quirk
 from jaxoptim.dialects.timm.loop import LoopFlags, read_loop
 from jaxoptim.dialects.timm.optimizers import named_optimizer
 from jaxoptim.dialects.timm.rates import RateFlags, read_rates
@@ -42,14 +43,6 @@ _IDLE = {
     "bn_momentum",
 }
 _IDLE |= {"model_ema_force_cpu"}
-
-_ASSUMED_EXEMPT = (
-    "Differs: the model's no_weight_decay() is not in the config, so pos_embed, cls_token and "
-    "dist_token are taken to have no weight decay, as in a ViT. Pass no_weight_decay= for others."
-)
-_SCALED = "Kept: amp scales the loss in float16. Differentiate jaxoptim.scale_loss(loss, state)."
-_EARLY_WINDOW = "Differs: timm also ends a window with each epoch. Pass flush=True on that batch."
-_UNSCALED = "Kept: without a scheduler, timm never applies layer_decay to the rates."
 
 
 class _Flags(SharedSection):
@@ -115,11 +108,11 @@ def translate(
     if rates.sched != "none":
         require_fact(steps_per_epoch, "steps_per_epoch", ("sched",))
     elif flags.layer_decay is not None:
-        quirks.append(_UNSCALED)
+        quirks.append(quirk.UNSCALED)
     if config.get("start_epoch"):
         quirks.append(warn_differs(("start_epoch",), "the schedule starts at epoch 0"))
     if no_weight_decay is None and flags.weight_decay:
-        quirks.append(_ASSUMED_EXEMPT)
+        quirks.append(quirk.ASSUMED_EXEMPT)
     exempt = _TOKENS if no_weight_decay is None else no_weight_decay
     mask = Matrices(("*.bias", *(globs_fact(exempt, "no_weight_decay") if exempt else ())))
 
@@ -145,8 +138,8 @@ def translate(
         return Group(label, entry.name, own, globs, entry.source, lookahead=lookahead)
 
     is_scaled, window = flags.amp and flags.amp_dtype == "float16", loop.grad_accum_steps
-    quirks += [_SCALED] if is_scaled else []
-    quirks += [_EARLY_WINDOW] if window > 1 else []
+    quirks += [quirk.SCALED] if is_scaled else []
+    quirks += [quirk.EARLY_WINDOW] if window > 1 else []
     return Recipe(
         [group(*layer) for layer in _layers(flags, layers)],
         **loop.clipping(globs_fact(head, "head")),

@@ -7,6 +7,7 @@ from typing import Any
 from jaxoptim.dialects.other_stacks import stack_read_as
 from jaxoptim.dialects.schema import warn_differs
 from jaxoptim.dialects.sections import count_fact
+from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import KEYS as KEYS
 from jaxoptim.dialects.transformers.arguments import Arguments, read_arguments
 from jaxoptim.dialects.transformers.groups import groups_of
@@ -18,12 +19,6 @@ from jaxoptim.transforms.accumulation import Accumulation
 from jaxoptim.transforms.loss_scale import LossScale
 
 __all__ = ["translate"]
-
-_TOKENS = (
-    "Differs: since version 4.46, the Trainer weights each micro-batch of a language model by its "
-    "number of labels. To do the same, pass that number to each update as weight=."
-)
-_FLUSH = "Pass flush=True with the last batch of each epoch to do the same"
 
 
 def detect(config: Mapping[str, Any]) -> bool:
@@ -78,10 +73,13 @@ def _accumulation(arguments: Arguments, length: Length, quirks: list[str]) -> Ac
     every, batches = arguments.gradient_accumulation_steps, length.steps_per_epoch
     if every == 1:
         return None
-    quirks.append(_TOKENS)
+    quirks.append(quirk.TOKENS)
     if batches is None:
-        quirks.append(f"Differs: the Trainer ends a window with each epoch. {_FLUSH}.")
+        quirks.append(quirk.EARLY_WINDOW)
     elif batches % every and (length.calls or 0) > batches:
-        cause = f"the Trainer ends a short window after each {batches} batches. {_FLUSH}"
+        cause = (
+            f"the Trainer ends a short window after each {batches} batches. Pass flush=True with "
+            "the last batch of each epoch to do the same"
+        )
         quirks.append(warn_differs(("The end of an epoch",), cause))
     return Accumulation(every, total_steps=length.calls)

@@ -10,6 +10,7 @@ from jaxoptim.core.errors import suggestion
 from jaxoptim.core.globs import escape
 from jaxoptim.dialects.schema import error_at, located, warn_differs, warn_unused
 from jaxoptim.dialects.sections import globs_fact
+from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import Arguments, AxolotlArguments
 from jaxoptim.dialects.transformers.rates import Length, warmup_of
 from jaxoptim.recipe.group import Group
@@ -46,12 +47,6 @@ _FLAGS = ("nesterov", "centered")
 _BY_NAME = ("*bias*", "*layernorm*", "*rmsnorm*", "norm", "norm.*", "*[._]norm", "*[._]norm.*")
 # Flax calls a norm's weight `scale`, and GPT-2 and its relatives call their LayerNorms `ln_1`.
 _USUAL_NORMS = ("*.scale", "ln_*.weight", "*.ln_*.weight", "ln.weight", "*.ln.weight")
-_GUESSED = (
-    "Differs: the Trainer also exempts each LayerNorm from decay, by its class. The recipe takes "
-    f"{', '.join(_USUAL_NORMS)} for those. To be exact, pass model= or norms=."
-)
-_TWICE = "Kept: the Trainer gives warmup_steps to the optimizer too, on top of the schedule."
-_TWO_SETS = "Differs: the Trainer switches to other weights to evaluate. Use evaluation_params."
 
 
 def groups_of(
@@ -65,14 +60,14 @@ def groups_of(
         is_counted = isinstance(arguments, AxolotlArguments)
         warmup = warmup_of(arguments, length) if is_counted else arguments.warmup_steps or 0
         settings["warmup_steps"] = warmup
-        quirks += [_TWO_SETS, _TWICE] if warmup else [_TWO_SETS]
+        quirks += [quirk.TWO_SETS, quirk.TWICE] if warmup else [quirk.TWO_SETS]
     layer_norms = _layer_norms(model) if norms is None else globs_fact(norms, "norms")
     with located("optim_args"):
         everything = Group("all", name, settings, source=source)
     if not arguments.weight_decay:
         return [everything]
     if layer_norms is None:
-        quirks.append(_GUESSED)
+        quirks.append(quirk.GUESSED)
     exempt = [*map(_in_any_case, _BY_NAME), *(_USUAL_NORMS if layer_norms is None else layer_norms)]
     return [
         Group("decay", name, settings | {"weight_decay": arguments.weight_decay}, source=source),

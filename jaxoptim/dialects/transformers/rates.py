@@ -6,6 +6,7 @@ import math
 from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import SCHEDULES
 from jaxoptim.dialects.schema import error_at, located, require_fact, warn_unused
+from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import Arguments, AxolotlArguments
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.transforms.plateau import Plateau
@@ -14,10 +15,6 @@ from jaxoptim.transforms.plateau import Plateau
 _PLATEAU = ("reduce_lr_on_plateau", "reduce_on_plateau")
 _UNSUPPORTED = ("greedy", "one_cycle", "rex", "log_sweep")
 _KWARGS = "lr_scheduler_kwargs"
-_ESTIMATE = (
-    "Differs: axolotl estimates the number of updates from its data set, which may give another "
-    "number than its batches do. To be exact, set max_steps to the number that it logged."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +65,7 @@ def rate_of(arguments: Arguments, length: Length, quirks: list[str]) -> float | 
         extra = {}
     if name in ("constant", *_PLATEAU):
         if arguments.warmup_steps or arguments.warmup_ratio:
-            quirks.append(f"Kept: the schedule {name} ignores the warm-up.")
+            quirks.append(quirk.NO_WARMUP)
         return arguments.learning_rate
     names = [entry.name for entry in SCHEDULES if entry.source == "transformers"]
     if name in _UNSUPPORTED:
@@ -85,7 +82,7 @@ def rate_of(arguments: Arguments, length: Length, quirks: list[str]) -> float | 
     if "num_training_steps" in entry.spelling and extra.get("num_stable_steps") is None:
         given["num_training_steps"] = length.required()
     if isinstance(arguments, AxolotlArguments):
-        quirks += [] if arguments.max_steps > 0 else [_ESTIMATE]
+        quirks += [] if arguments.max_steps > 0 else [quirk.ESTIMATE]
         if arguments.cosine_min_lr_ratio and name == "cosine":
             extra = {"min_lr_rate": arguments.cosine_min_lr_ratio}
     for key in extra.keys() & given.keys():
@@ -116,9 +113,6 @@ def plateau_of(arguments: Arguments, quirks: list[str]) -> Plateau | None:
     known = [f.name for f in dataclasses.fields(Plateau) if f.name not in ("start", "every")]
     for key in sorted(arguments.lr_scheduler_kwargs.keys() - {*known, "verbose"}):
         raise error_at((_KWARGS, key), f"is an unknown key. {suggestion(key, known)}")
-    quirks.append(
-        "Differs: the Trainer steps reduce_lr_on_plateau after each evaluation. Pass "
-        "metric_for_best_model to jaxoptim.report_metric at those times."
-    )
+    quirks.append(quirk.PLATEAU)
     with located(_KWARGS):
         return Plateau(**{k: v for k, v in arguments.lr_scheduler_kwargs.items() if k in known})
