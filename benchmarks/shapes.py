@@ -46,3 +46,10 @@ def small_leaves(count: int) -> Shapes:
     """Biases, scales and small matrices, of 64 to 4,096 values."""
     sizes = [(64,), (256,), (32, 32), (768,), (64, 64)]
     return {f"leaf{index}": sizes[index % len(sizes)] for index in range(count)}
+
+
+def llama_layer() -> Shapes:
+    """One layer of Llama 2 7B: 202 M parameters in nine leaves."""
+    shapes: Shapes = dict.fromkeys(("query", "key", "value", "out"), (4096, 4096))
+    shapes |= {"gate": (11008, 4096), "up": (11008, 4096), "down": (4096, 11008)}
+    return shapes | {"norm1": (4096,), "norm2": (4096,)}

@@ -1,15 +1,13 @@
-"""Times jaxoptim, optax and torch on whatever device is here, and prints Markdown tables.
+"""Times jaxoptim, optax and torch on JAX's default device, and prints Markdown tables.
 
 Run all of it with `make bench`, or name the parts: `python benchmarks/speed.py adamw rows`.
 """
 
-import dataclasses
 import functools
 import math
-import os
-import sys
 from collections.abc import Callable, Iterator
 
+import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,23 +15,14 @@ import optax
 import shapes
 import torch
 from flax import nnx
-from harness import TORCH_DEVICE, Contender, in_jax, in_torch, memory_bandwidth, race
+from harness import Contender, Table, in_jax, in_torch
 
 import jaxoptim
 
 RATE = 1e-4
 NAMESAKES = ("sgd", "adam", "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta", "rprop")
 NAMESAKES += ("adafactor", "lamb", "lion", "muon")
-
-
-@dataclasses.dataclass
-class Table:
-    """Contenders for one piece of work. The first is the baseline."""
-
-    title: str
-    contenders: dict[str, Contender]
-    floor_bytes: float | None = None
-    rounds: int = 21
+TABLE_SHAPES = [(10**6, 16), (10**6, 32), (800_000, 48), (10**6, 64), (10**6, 128), (500_000, 256)]
 
 
 def size(model: shapes.Shapes) -> int:
@@ -70,6 +59,33 @@ def gpt2() -> Iterator[Table]:
     yield adamw_table("GPT-2", shapes.gpt2(), 21)
 
 
+def compact_table(name: str, model: shapes.Shapes) -> Table:
+    def step(tx: optax.GradientTransformation, dtype: type = jnp.float32) -> Contender:
+        return in_jax(tx, model, fast=True, dtype=dtype)
+
+    tx, half = jaxoptim.adamw(RATE), jnp.bfloat16
+    contenders = {
+        "float32: optax": in_jax(optax.adamw(RATE), model),
+        "float32: optax, bfloat16 mu_dtype": in_jax(optax.adamw(RATE, mu_dtype=half), model),
+        "float32: torch fused": in_torch(torch_adamw(fused=True), model),
+        "float32: jaxoptim": step(tx),
+        "float32: compact, bfloat16 slots": step(jaxoptim.compact(tx, slots="bfloat16")),
+        "float32: compact, int8 slots": step(jaxoptim.compact(tx, slots="int8")),
+        "bfloat16: master_weights": step(jaxoptim.master_weights(tx), half),
+        "bfloat16: compact, bfloat16 slots": step(jaxoptim.compact(tx, slots="bfloat16"), half),
+        "bfloat16: compact, int8 slots": step(jaxoptim.compact(tx, slots="int8"), half),
+    }
+    return Table(f"AdamW by the params' dtype, {name}", contenders, parameters=size(model))
+
+
+def compact() -> Iterator[Table]:
+    if harness.ON_ACCELERATOR:  # There, launching MiniLM's kernels takes longer than running them.
+        yield compact_table("one layer of Llama 2 7B", shapes.llama_layer())
+        yield compact_table("GPT-2", shapes.gpt2())
+    else:
+        yield compact_table("MiniLM", shapes.minilm())
+
+
 def guard() -> Iterator[Table]:
     model = shapes.minilm()
     stock = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
@@ -94,23 +110,34 @@ def accumulate() -> Iterator[Table]:
     yield Table("Four micro-batches, clipping and AdamW, MiniLM", contenders, floor)
 
 
-def rows() -> Iterator[Table]:
-    def lookup(height: int) -> tuple[shapes.Shapes, dict]:
-        rng = np.random.default_rng(0)
-        grad = jaxoptim.Rows(rng.integers(0, height, 4096), rng.random((4096, 64), np.float32))
-        return {"table": (height, 64)}, {"table": grad}
+def lookup(height: int, width: int) -> tuple[shapes.Shapes, dict, dict]:
+    """A table's shape, and a gradient of 4,096 of its rows for jaxoptim and for torch."""
+    rng = np.random.default_rng(0)
+    indices, values = rng.integers(0, height, 4096), rng.random((4096, width), np.float32)
+    sparse = torch.sparse_coo_tensor(indices[None], values, (height, width), check_invariants=True)
+    return {"table": (height, width)}, {"table": jaxoptim.Rows(indices, values)}, {"table": sparse}
 
-    (table, grads), (tall_table, tall_grads) = lookup(10**6), lookup(10**7)
-    indices, values = grads["table"].indices, grads["table"].values
-    sparse = torch.sparse_coo_tensor(indices[None], values, table["table"], check_invariants=True)
+
+def rows() -> Iterator[Table]:
+    (table, grads, sparse), (tall_table, tall_grads, _) = lookup(10**6, 64), lookup(10**7, 64)
     tx = jaxoptim.sparse_adam(RATE)
     contenders = {
         "optax, dense": in_jax(optax.adam(RATE), table),
         **ours(tx, table, grads=grads),
         "jaxoptim.step, 10 M rows": in_jax(tx, tall_table, fast=True, grads=tall_grads),
-        "torch SparseAdam": in_torch(torch.optim.SparseAdam, table, grads={"table": sparse}),
+        "torch SparseAdam": in_torch(torch.optim.SparseAdam, table, grads=sparse),
     }
     yield Table("Adam on 4,096 rows of a 1 M × 64 table", contenders, rounds=201)
+
+
+def widths() -> Iterator[Table]:
+    for height, width in TABLE_SHAPES:
+        table, grads, sparse = lookup(height, width)
+        contenders = {
+            "torch SparseAdam": in_torch(torch.optim.SparseAdam, table, grads=sparse),
+            "jaxoptim.step": in_jax(jaxoptim.sparse_adam(RATE), table, fast=True, grads=grads),
+        }
+        yield Table(f"Adam on 4,096 rows of {height:,} × {width}", contenders, rounds=101)
 
 
 class Recommender(nnx.Module):
@@ -132,7 +159,9 @@ def tables() -> Iterator[Table]:
         towers = jaxoptim.towers({"*.embedding": tx, ("trunk.*", "head.*"): jaxoptim.adam(RATE)})
         optimizer = nnx.Optimizer(model, towers, wrt=nnx.Param)
         step = jaxoptim.multitask_step(Recommender.losses, ["click"])
-        return Contender(lambda: jax.block_until_ready(step(model, optimizer, batch)))
+        contender = Contender(lambda: jax.block_until_ready(step(model, optimizer, batch)))
+        contender.run()  # Compiles.
+        return contender
 
     for name, tx in {
         "Adagrad": jaxoptim.adagrad(RATE),
@@ -188,42 +217,28 @@ def namesakes() -> Iterator[Table]:
             "optax": in_jax(stock(RATE, **extra), used),
             "jaxoptim.step": in_jax(getattr(jaxoptim, name)(RATE, **extra), used, fast=True),
         }
-        yield Table(f"{name}, MiniLM{' (one layer)' * (name == 'muon')}", contenders, rounds=61)
-
-
-def show(table: Table, bandwidth: float) -> None:
-    race(table.contenders, table.rounds)
-    baseline = next(iter(table.contenders.values())).median
-    print(f"\n| {table.title} | Median | Spread | Speed | Compile | Share of bandwidth |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for name, each in table.contenders.items():
-        compile_time = f"{each.compile_seconds:.1f} s" if each.compile_seconds else ""
-        share = f"{table.floor_bytes / each.median / bandwidth:.0%}" if table.floor_bytes else ""
-        print(
-            f"| {name} | {each.median * 1e3:.1f} ms | {each.spread:.0%} "
-            f"| {baseline / each.median:.2f}× | {compile_time} | {share} |",
-            flush=True,
+        yield Table(
+            f"{name}, MiniLM{' (one layer)' if name == 'muon' else ''}", contenders, rounds=61
         )
-    table.contenders.clear()  # Frees their arrays before the next table makes its own.
 
 
 PARTS = {
     part.__name__: part
-    for part in (adamw, gpt2, guard, accumulate, rows, tables, leaves, towers, namesakes)
+    for part in (
+        adamw,
+        gpt2,
+        compact,
+        guard,
+        accumulate,
+        rows,
+        widths,
+        tables,
+        leaves,
+        towers,
+        namesakes,
+    )
 }
-
-
-def main(parts: list[str]) -> None:
-    if unknown := set(parts) - set(PARTS):
-        sys.exit(f"Unknown parts {sorted(unknown)}. Choose from {', '.join(PARTS)}.")
-    bandwidth = memory_bandwidth()
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, optax {optax.__version__},")
-    print(f"torch {torch.__version__} on {TORCH_DEVICE}, {os.cpu_count()} cores.")
-    print(f"Memory bandwidth: {bandwidth / 1e9:.1f} GB/s.")
-    for part in parts or PARTS:
-        for table in PARTS[part]():
-            show(table, bandwidth)
-
+main = functools.partial(harness.main, PARTS)
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
