@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all test-slow test-originals test-tpu test-installs dist bench lint
+.PHONY: demo test test-all test-slow test-originals test-tpu test-installs dist bench bench-gpu lint
 .PHONY: test-oldest test-colab test-newest
 .NOTPARALLEL:
 
@@ -43,6 +43,10 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/migration.py
 	$(BIN)/python benchmarks/background_save.py
 	$(BIN)/python benchmarks/stacked_layers.py
+
+# This uses the torch and JAX that the machine has, not .venv.
+bench-gpu:
+	$(PYTHON) benchmarks/accelerator.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
