@@ -3,6 +3,7 @@
 import json
 import random
 
+import json5
 import pytest
 import yaml
 
@@ -35,14 +36,18 @@ def test_a_mangled_mapping(name):
 
 
 @every_sample
-def test_a_damaged_file(name, tmp_path):
+def test_a_damaged_file_is_refused_or_gives_the_recipe_of_what_it_now_says(name, tmp_path):
     rng, refused = random.Random(name), 0
+    formats = [("yaml", yaml.safe_dump, yaml.safe_load), ("json", json.dumps, json5.loads)]
     for number in range(10 * WIDTH):
-        suffix, dump = [("yaml", yaml.safe_dump), ("json", json.dumps)][number % 5 == 4]
+        suffix, dump, parse = formats[number % 5 == 4]
         what, data = damaged(rng, dump(SAMPLES[name]).encode())
         (path := tmp_path / f"config.{suffix}").write_bytes(data)
-        refused += is_refused(what, path)
-    assert refused
+        if is_refused(what, path):
+            refused += 1
+        else:
+            assert jaxoptim.read_config(path, **FACTS) == jaxoptim.read_config(parse(data), **FACTS)
+    assert refused >= 3 * WIDTH
 
 
 @pytest.mark.parametrize(

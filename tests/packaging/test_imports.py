@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -54,20 +55,25 @@ def attributes(tree):
                     yield ast.unparse(owner), name.value
 
 
-def private_paths(tree):
-    """The dotted paths into JAX and its libraries that have a private part."""
+def dotted_paths(tree):
+    """The full name of all that a file imports, and of each attribute that it reads from those."""
     found = list(imports(tree))
     meanings = {name: meaning for name, meaning, _ in found}
     paths = {full for *_, full in found}
     for owner, name in attributes(tree):
         head, *rest = owner.split(".")
         paths.add(".".join([meanings.get(head, ""), *rest, name]))
-    split = (path.split(".") for path in paths)
+    return paths
+
+
+def private_paths(tree):
+    """The dotted paths into JAX and its libraries that have a private part."""
+    split = (path.split(".") for path in dotted_paths(tree))
     return {".".join(p) for p in split if p[0] in GUARDED and any(map(is_private, p))}
 
 
 def private_attributes(tree):
-    """The private attributes of objects, but for those that the file itself defines."""
+    """The private attributes of objects, except those that the file itself defines."""
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     used = list(attributes(tree))
     own |= {name for owner, name in used if owner in ("self", "cls")}
@@ -94,7 +100,6 @@ def test_no_private_path_into_jax_or_its_libraries(sources):
 
 def test_private_attributes_are_only_those_of_torch_objects(sources):
     """An object's type is unknown here, so a name passes only if a torch object has it."""
-    torch = pytest.importorskip("torch")
     sgd, lrs = torch.optim.SGD([torch.zeros(1)], 0.1, 0.9), torch.optim.lr_scheduler
     objects = [torch.nn.Module(), sgd, lrs.OneCycleLR(sgd, 1, 9), lrs.CyclicLR(sgd, 0, 1)]
     objects += [lrs.ReduceLROnPlateau(sgd), lrs.SequentialLR(sgd, [lrs.StepLR(sgd, 1)], [])]

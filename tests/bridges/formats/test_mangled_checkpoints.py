@@ -4,6 +4,7 @@ import contextlib
 import random
 
 import jax
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -97,7 +98,7 @@ def test_a_value_of_the_wrong_kind_is_named(name, path, value, message, tmp_path
         bridges.load(saved(tmp_path / "run.pt", content))
 
 
-def test_harm_to_an_archive_never_reaches_the_run(tmp_path):
+def test_damage_to_an_archive_never_reaches_the_run(tmp_path):
     rng, path = random.Random(0), saved(tmp_path / "run.pt", checkpoint("AdamW"))
     whole, run = path.read_bytes(), bridges.load(path)
     for _ in range(60 * WIDTH):
@@ -134,8 +135,9 @@ def test_an_archive_without_checksums_reads(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", ["legacy", "safetensors", "distributed"])
-def test_harm_to_a_file_without_a_checksum_raises_only_our_error(kind, tmp_path):
+def test_a_damaged_file_without_a_checksum_is_refused_or_read_as_its_library_does(kind, tmp_path):
     rng, content, refused = random.Random(kind), checkpoint("AdamW"), 0
+    original = content["model"]
     if kind == "legacy":
         path = saved(tmp_path / "run.pt", content, _use_new_zipfile_serialization=False)
     elif kind == "safetensors":
@@ -144,15 +146,29 @@ def test_harm_to_a_file_without_a_checksum_raises_only_our_error(kind, tmp_path)
     else:
         dcp.save(content, checkpoint_id=tmp_path, no_dist=True)
         path = tmp_path / ".metadata"
+    expected_weights = {
+        "legacy": lambda: torch.load(path, weights_only=True)["model"],
+        "safetensors": lambda: safetensors.torch.load(path.read_bytes()),
+        "distributed": lambda: original,  # They are in another file, which is whole.
+    }[kind]
     whole, names = path.read_bytes(), ["weight", "bias"]
     assert bridges.load(tmp_path, names=names).step == 3
     for _ in range(30 * WIDTH):
-        rewritten(path, *damaged(rng, whole))
+        what, data = damaged(rng, whole)
+        rewritten(path, what, data)
         try:
-            bridges.load(tmp_path, names=names)
+            params = bridges.load(tmp_path, names=names).params
         except MigrationError:
             refused += 1
-    assert refused
+            continue
+        assert not what.startswith("cut")
+        try:
+            weights = expected_weights()
+        except Exception:  # We may read past damage that stops the library, but never misread.
+            weights = original
+        for name in names:
+            np.testing.assert_array_equal(params[name], weights[name].numpy(), strict=True)
+    assert 15 * WIDTH <= refused < 30 * WIDTH
 
 
 @pytest.mark.parametrize(
@@ -172,7 +188,7 @@ def test_an_unrelated_entry_is_taken_for_no_part_of_the_run(entry, tmp_path):
     assert_same_run(bridges.load(saved(tmp_path / "run.pt", content | {"cfg": entry})), run)
 
 
-def test_torchrecs_sgd_has_no_slots_and_is_told_by_its_key(tmp_path):
+def test_torchrecs_sgd_has_no_slots_and_is_detected_by_its_key(tmp_path):
     model = small()
     train(model, optimizer := torch.optim.SGD(model.parameters(), 0.1))
     state = {"state": {"weight": {}, "bias": {}}}
