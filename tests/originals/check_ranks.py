@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -20,9 +19,9 @@ from jaxoptim import MigrationError
 from tests.originals import write_on_ranks
 from tests.originals.tiny_llama import assert_arrives, go_on, llama
 from tests.originals.write_on_ranks import ENGINES, SAVED, Net, adamw, batch
+from tests.processes import run_together
 
 RUNS = {2: [*ENGINES, "accelerate", "trainer3"], 3: ["zero1", "zero3"]}
-OFFLINE = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
 os.environ.update(DS_ACCELERATOR="cpu")
 
 
@@ -33,20 +32,13 @@ def written(tmp_path_factory):
     for count, names in RUNS.items():
         (folder := root / str(count)).mkdir()
         shared = dict.fromkeys(["WORLD_SIZE", "LOCAL_SIZE", "LOCAL_WORLD_SIZE"], str(count))
-        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
         shared |= dict.fromkeys(["TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"], str(root))
-        shared |= {**OFFLINE, "OMP_NUM_THREADS": "1"}
+        shared |= {"TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
         shared["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # ninja
-        command = [sys.executable, "-m", write_on_ranks.__name__, folder, *names]
-        ranks = [
-            subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r})
-            for r in map(str, range(count))
-        ]
-        try:
-            assert [rank.wait(timeout=600) for rank in ranks] == [0] * count
-        finally:
-            for rank in ranks:
-                rank.kill()
+        variables = [shared | {"RANK": r, "LOCAL_RANK": r} for r in map(str, range(count))]
+        command = ["-m", write_on_ranks.__name__, folder, *names]
+        run_together([command] * count, variables, timeout=600)
     return root
 
 

@@ -1,40 +1,32 @@
 """Runs a test's function in two JAX processes on loopback, with two CPU devices each."""
 
-import faulthandler
 import importlib
 import os
 import pathlib
 import socket
-import subprocess
 import sys
-import time
 
 import jax
 
-ROOT = pathlib.Path(__file__).parents[2]
+from tests.processes import ROOT, run_together
 
 
-def in_two_processes(function, *arguments, timeout=600):
-    """Calls a top-level `function` of a test module in both. Its arguments become strings."""
+def free_address():
+    """An address on loopback for JAX's coordinator."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def in_two_processes(function, *arguments, timeout=300):
+    """Calls a top-level `function` of a test module in both. Its arguments become strings."""
     module = ".".join(pathlib.Path(function.__code__.co_filename).relative_to(ROOT).parts)
-    command = [sys.executable, "-m", "tests.training.clusters", str(timeout), address]
+    command = ["-m", "tests.training.clusters", free_address()]
     call = [module.removesuffix(".py"), function.__name__, *map(str, arguments)]
-    processes = [subprocess.Popen([*command, index, *call], cwd=ROOT) for index in "01"]
-    try:
-        while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            time.sleep(0.1)
-        assert codes == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    run_together([[*command, index, *call] for index in "01"], timeout=timeout)
 
 
-def _main(timeout, address, index, module, name, *arguments):
-    faulthandler.dump_traceback_later(float(timeout), exit=True)  # Shows where it hangs.
+def _main(address, index, module, name, *arguments):
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
     try:

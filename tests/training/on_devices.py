@@ -1,6 +1,6 @@
 """Checks on four CPU devices, in one process or shared between two.
 
-python -m tests.training.on_devices FOLDER shardings|Auto|Explicit [PORT PROCESS]
+python -m tests.training.on_devices FOLDER shardings|Auto|Explicit [ADDRESS PROCESS]
 """
 
 import dataclasses
@@ -96,8 +96,8 @@ if __name__ == "__main__":
     folder, part, *cluster = Path(sys.argv[1]), *sys.argv[2:]
     jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
     if cluster:
-        address = f"127.0.0.1:{cluster[0]}"
-        jax.distributed.initialize(address, 2, int(cluster[1]), coordinator_bind_address=address)
+        address, index = cluster
+        jax.distributed.initialize(address, 2, int(index), coordinator_bind_address=address)
     if part == "shardings":
         check_shardings(folder, jax.make_mesh((4,), ("data",), (AxisType.Auto,)))
     else:

@@ -1,9 +1,5 @@
 """Folders that `torch.distributed.checkpoint` really wrote."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,6 +10,7 @@ from torch.optim import lr_scheduler as lrs
 import bridges
 from jaxoptim import MigrationError
 from tests.bridges.runs import Net, assert_continues, noted, train
+from tests.processes import run_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -85,14 +82,7 @@ dist.destroy_process_group()
 
 @pytest.mark.slow
 def test_three_ranks_with_uneven_and_empty_shards(tmp_path):
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-c", RANK, str(rank), str(tmp_path)] for rank in range(3)]
-    ranks = [subprocess.Popen(command, env=loopback) for command in commands]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_together([["-c", RANK, rank, tmp_path] for rank in "012"])
     assert len(list((tmp_path / "dcp").glob("*.distcp"))) == 3
     model = torch.nn.Sequential(torch.nn.Linear(600, 500), torch.nn.Linear(500, 2))
     optimizer = optim.AdamW(model.parameters())

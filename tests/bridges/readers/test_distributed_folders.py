@@ -1,8 +1,5 @@
 """Folders that several ranks wrote, and the tensors that those ranks held."""
 
-import os
-import subprocess
-import sys
 import tempfile
 
 import numpy as np
@@ -13,6 +10,7 @@ from bridges.readers.distributed import is_distributed, read_distributed
 from bridges.readers.files import read_file
 from jaxoptim import MigrationError
 from jaxoptim.core import compat
+from tests.processes import run_together
 
 pytestmark = pytest.mark.slow
 UNCOORDINATED = pytest.mark.skipif(
@@ -53,14 +51,7 @@ dist.destroy_process_group()
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = [[sys.executable, "-c", RANK, rank, str(folder)] for rank in "01"]
-    ranks = [subprocess.Popen(command, env=loopback) for command in commands]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_together([["-c", RANK, rank, folder] for rank in "01"])
     return folder
 
 
