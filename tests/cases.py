@@ -23,6 +23,10 @@ RICH = {
 }
 TORCH_NAMES = [entry.name for entry in OPTIMIZERS if entry.source == "torch"]
 every_torch_optimizer = pytest.mark.parametrize("name", TORCH_NAMES)
+# L-BFGS takes one group and a closure, so it often has a test of its own.
+every_torch_optimizer_but_lbfgs = pytest.mark.parametrize(
+    "name", [name for name in TORCH_NAMES if name != "LBFGS"]
+)
 every_optimizer = pytest.mark.parametrize(
     "entry", list(OPTIMIZERS), ids=lambda e: f"{e.source}.{e.name}"
 )

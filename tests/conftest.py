@@ -3,6 +3,7 @@ import traceback
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Also keeps an installed libtpu from loading.
+os.environ["HF_HUB_OFFLINE"] = "1"  # On import, bitsandbytes would look for a kernel on the hub.
 
 import jax
 import pytest
@@ -10,10 +11,12 @@ import torch
 from flax import nnx
 
 from jaxoptim.core import compat
+from tests import no_cloud
 
 jax.config.update("jax_num_cpu_devices", 8)
 torch.set_num_threads(1)
 
+CLOUD = no_cloud.Guard()
 TESTS = Path(__file__).parent
 # The package of each, and a release that has it.
 LATER_CLASSES = {"Muon": ("torch", "2.9"), "InstanceNorm": ("flax", "0.12.8")}
@@ -33,6 +36,12 @@ vars(nnx).setdefault("Dict", Dict)
 vars(nnx).setdefault("List", list)
 vars(nnx).setdefault("as_pure", compat.as_pure)
 vars(jax).setdefault("enable_x64", compat.enable_x64)
+
+
+@pytest.fixture(autouse=True)
+def _fail_if_a_cloud_was_called():
+    yield
+    CLOUD.check()
 
 
 @pytest.fixture

@@ -61,8 +61,6 @@ def released():
 
 @pytest.mark.parametrize("path", MODULES)
 def test_each_released_call_keeps_its_meaning(path):
-    if path.startswith("bridges"):
-        pytest.importorskip("torch")
     today = signatures(path)
     for name, then in released()[path].items():
         now = today[name]

@@ -30,7 +30,8 @@ def examples(tokenizer):
 
 def fine_tune(folder):
     """The batch and the loss of each of the Trainer's steps, one of which it saves."""
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     history = []
 
     class Recording(transformers.Trainer):
@@ -66,7 +67,8 @@ def fine_tune(folder):
     return history
 
 
-def test_minilm_stays_on_the_trainers_loss_curve(tmp_path):
+def test_minilm_stays_on_the_trainers_loss_curve(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # It needs a download.
     batches, expected = zip(*fine_tune(tmp_path)[SAVED_AT:], strict=True)
     folder = tmp_path / f"checkpoint-{SAVED_AT}"
 
@@ -79,7 +81,7 @@ def test_minilm_stays_on_the_trainers_loss_curve(tmp_path):
         return [float(train_step(model, optimizer, batch)) for batch in batches[:steps]]
 
     losses = go_on(run.opt_state, FURTHER)
-    # The control shows that the test can tell: it keeps the counts and forgets the moments.
+    # The control shows that the test detects a fault: it keeps the counts, not the moments.
     forgetful = go_on(
         jax.tree.map(lambda x: x * 0 if x.ndim and x.dtype.kind == "f" else x, run.opt_state), 10
     )

@@ -10,9 +10,10 @@ from torch.optim.swa_utils import SWALR
 import bridges
 from bridges.references import reference
 from bridges.sources import kind_of_entry
-from jaxoptim.core.registry import SCHEDULES
+from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES
 from tests.bridges.lockstep import assert_same_run, net, quietly, refused, save, train, two_groups
-from tests.cases import SCHEDULERS, every_optimizer, settings, takes_only_matrices, torch_scheduler
+from tests.cases import SCHEDULERS, settings, takes_only_matrices, torch_scheduler
+from tests.optimizers.sessions import IMPORTED, each
 
 STEPS = 9
 
@@ -46,10 +47,9 @@ def objects_of(entry, seed=0):
     return model, optimizer
 
 
-@every_optimizer
+# tests/originals/check_imported.py runs this test for the others, with their packages.
+@each([entry for entry in OPTIMIZERS if entry not in IMPORTED])
 def test_each_optimizer(entry, tmp_path):
-    if not kind_of_entry(entry).is_installed:
-        pytest.skip("Its class is not installed. tests/originals runs this test with it.")
     model, optimizer = objects_of(entry)
     train(model, optimizer, steps=range(5))
     live = bridges.from_torch(model, optimizer, step=5)

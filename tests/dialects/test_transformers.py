@@ -26,7 +26,9 @@ AXOLOTL = "base_model: a/b, learning_rate: 1e-3"
 
 @pytest.fixture(scope="module")
 def transformers():
-    return pytest.importorskip("transformers")
+    import transformers
+
+    return transformers
 
 
 def read(text, **facts):
@@ -44,6 +46,7 @@ def assert_rates(transformers, recipe, name, lr, warmup, total, extra=None):
     np.testing.assert_allclose(recipe.rate("w", calls), rates, rtol=0, atol=1e-14 * lr)
 
 
+@pytest.mark.slow
 @needs(REAL)
 def test_real_configs_give_the_rates_of_transformers(transformers):
     assert len(REAL) == 15
@@ -64,6 +67,7 @@ def test_real_configs_give_the_rates_of_transformers(transformers):
         assert recipe.max_norm == config.get("max_grad_norm", 1)
 
 
+@pytest.mark.slow
 def test_the_defaults_are_the_trainers(transformers):
     theirs = transformers.TrainingArguments.__dataclass_fields__
     for key, field in Arguments.model_fields.items():
@@ -71,6 +75,7 @@ def test_the_defaults_are_the_trainers(transformers):
             assert (field.default or None) == (theirs[key].default or None), key
 
 
+@pytest.mark.slow
 def test_each_schedule_of_the_trainer_is_read_or_refused_by_name(transformers):
     extras = {
         "cosine_with_min_lr": {"min_lr": 1e-5},
@@ -101,16 +106,15 @@ class Net(torch.nn.Module):
         return {"loss": (self.normal(self.Q_Norm(self.plain(self.dense(x)))) - 1).square().mean()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optim",
     [
         dict(adam_beta2=0.9, adam_epsilon=1e-4, lr_scheduler_type="cosine"),
-        pytest.param(dict(optim="adafactor"), marks=pytest.mark.slow),
-        pytest.param(
-            dict(optim="sgd", optim_args="momentum=0.9, nesterov=1"), marks=pytest.mark.slow
-        ),
-        pytest.param(dict(optim="rmsprop", optim_args="alpha=0.9"), marks=pytest.mark.slow),
-        pytest.param(dict(optim="adagrad", max_grad_norm=0), marks=pytest.mark.slow),
+        dict(optim="adafactor"),
+        dict(optim="sgd", optim_args="momentum=0.9, nesterov=1"),
+        dict(optim="rmsprop", optim_args="alpha=0.9"),
+        dict(optim="adagrad", max_grad_norm=0),
     ],
     ids=str,
 )
@@ -156,6 +160,7 @@ def test_which_parameters_decay():
     assert decayed(["layers.0.scale", "layers.1.scale"], model=model) == ["layers.1.scale"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "facts", "warmup", "total"),
     [
@@ -176,6 +181,7 @@ def test_the_length_and_the_warm_up(transformers, text, facts, warmup, total):
     assert_rates(transformers, read(text, **facts), "linear", lr, warmup, total)
 
 
+@pytest.mark.slow
 def test_axolotls_floor(transformers):
     recipe = read(f"{AXOLOTL}, max_steps: 20, warmup_steps: 5, cosine_min_lr_ratio: 0.1")
     assert_rates(transformers, recipe, "cosine_with_min_lr", 1e-3, 5, 20, {"min_lr_rate": 0.1})

@@ -14,7 +14,7 @@ from jaxoptim.core.names import named_leaves
 from tests.cases import (
     assert_same,
     error,
-    every_torch_optimizer,
+    every_torch_optimizer_but_lbfgs,
     jit_step,
     random_tree,
     rich,
@@ -26,10 +26,8 @@ from tests.cases import (
 pytestmark = pytest.mark.usefixtures("x64")
 
 
-@every_torch_optimizer
+@every_torch_optimizer_but_lbfgs
 def test_an_inactive_parameter_is_one_whose_grad_is_none(name):
-    if name == "LBFGS":
-        pytest.skip("torch gives it a zero gradient; see test_lbfgs.")
     params = start = random_tree(0)
     theirs = torch_params(params)
     optimizer = torch_factory(name, **rich(name))(theirs.values())

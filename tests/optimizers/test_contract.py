@@ -210,11 +210,8 @@ def test_empty_leaves_and_trees(entry):
     assert tx.update({}, tx.init({}), {})[0] == {}
 
 
-@every_optimizer
+@each([entry for entry in OPTIMIZERS if "mask" in entry.spelling], fast=_TORCH)
 def test_weight_decay_masks(entry):
-    if "mask" not in entry.spelling:
-        pytest.skip("It has no weight decay.")
-
     def updates(params, **arguments):
         tx = build(entry, **arguments)
         grads = with_leaves(params, named_leaves(GRADS[0]))

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch
 
+import bridges
 import jaxoptim
 from jaxoptim import ConfigError
 from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES
@@ -98,7 +100,6 @@ def test_a_refusal_shows_the_way():
 
 
 def test_a_nesterov_run_does_not_go_back_to_torchs_adam():
-    bridges, torch = pytest.importorskip("bridges"), pytest.importorskip("torch")
     model, tx = torch.nn.Linear(2, 2), jaxoptim.adam(nesterov=True)
     params = bridges.from_torch(model, None).params
     run = jaxoptim.Run(params=params, buffers={}, opt_state=tx.init(params), tx=tx, step=0)

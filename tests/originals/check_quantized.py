@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import os
 
 import numpy as np
 import pytest
@@ -14,8 +13,6 @@ from jaxoptim import MigrationError
 from tests.originals.check_ranks import assert_commands_work
 from tests.originals.tiny_llama import SAVED, STEPS, assert_arrives, go_on, llama, trainer
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for a kernel there on import.
-pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
 EXACT = [f"bitsandbytes.{name}" for name in ("AdamW", "Adam32bit", "PagedAdamW32bit", "Lion")]
 QUANTIZED = ["bitsandbytes.AdamW8bit", "bitsandbytes.Lion8bit", "torchao.AdamW8bit"]
 QUANTIZED += ["torchao.AdamW4bit", "torchao.Adam8bit"]

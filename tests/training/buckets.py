@@ -7,12 +7,11 @@
     def test_saving(tmp_path):
         with_bucket(check_saving, tmp_path)
 
-Never open a gs:// path in any other way: Google's clients would look for a cloud and credentials.
+A test that opens a gs:// path in any other way fails: see tests/no_cloud.py.
 The function may start processes of its own, which inherit the namespace and the variables.
 """
 
 import importlib
-import importlib.util
 import os
 import pathlib
 import socket
@@ -24,34 +23,24 @@ from http import HTTPStatus
 
 import pytest
 
+from tests.no_cloud import redirected_to
+from tests.processes import ROOT
+
 BUCKET = "gs://bucket"
-ROOT = pathlib.Path(__file__).parents[2]
 _PORT = 9023  # Nothing else listens in the namespace.
-_VARIABLES = {
-    "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{_PORT}",
-    "FSSPEC_GCS": '{"token":"anon"}',
-    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-    "GCSFS_NO_TELEMETRY": "1",
-    "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{_PORT}",
-    "TENSORSTORE_GCS_BACKEND": "gcs",
-    "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy",
-    "NO_GCE_CHECK": "true",
-    "GCE_METADATA_HOST": f"127.0.0.1:{_PORT}",
-    "GCE_METADATA_ROOT": f"127.0.0.1:{_PORT}",
-    "GCE_METADATA_IP": f"127.0.0.1:{_PORT}",
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "EPATH_USE_TF": "false",
-    "JAX_PLATFORMS": "cpu",
-}
+_VARIABLES = redirected_to(f"127.0.0.1:{_PORT}") | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
+# What `ip link set lo up` does (SIOCSIFFLAGS with IFF_UP), as not every machine has `ip`.
+_WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 def with_bucket(function, *arguments, timeout=600):
     """Calls `function` in a new process where `BUCKET` exists and is empty. Fails if it raises."""
-    for package in ("gcp_storage_emulator", "gcsfs"):
-        if importlib.util.find_spec(package) is None:
-            pytest.skip(f"{package} is not installed")
     module = ".".join(pathlib.Path(function.__code__.co_filename).relative_to(ROOT).parts)
-    command = [*_in_namespace(), sys.executable, "-m", "tests.training.buckets"]
+    command = [*in_namespace(), sys.executable, "-m", "tests.training.buckets"]
     command += [module.removesuffix(".py"), function.__name__, *map(str, arguments)]
     inherited = {name: os.environ[name] for name in ("PATH", "XLA_FLAGS") if name in os.environ}
     with tempfile.TemporaryDirectory() as home:
@@ -60,14 +49,14 @@ def with_bucket(function, *arguments, timeout=600):
         subprocess.run(command, check=True, cwd=ROOT, env=variables, timeout=timeout)
 
 
-def _in_namespace():
+def in_namespace():
     """The start of a command that runs the rest in a new namespace, with loopback up."""
     unshare = ["unshare", "-n" if os.geteuid() == 0 else "-rn"]
-    prefix = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    prefix = [*unshare, sys.executable, "-c", _WITH_LOOPBACK]
     try:
         subprocess.run([*prefix, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip("`unshare` and `ip` cannot make a network namespace here")
+        pytest.skip("This system does not let `unshare` make a network namespace.")
     return prefix
 
 

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+import torch
 from flax import nnx
 
+import bridges
 import jaxoptim
 from jaxoptim import Run, accumulate, guard
 
@@ -66,7 +68,6 @@ def through_linen(run, model, calls):
 
 @pytest.mark.parametrize("through", [through_nnx, through_linen])
 def test_step_keeps_its_unit_through_flax_and_a_checkpoint(through, tmp_path):
-    torch, bridges = pytest.importorskip("torch"), pytest.importorskip("bridges")
     original, model = torch.nn.Linear(2, 3), nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     optimizer = torch.optim.Adam(original.parameters())
     for _ in range(10):

@@ -35,7 +35,8 @@ class Bigram(torch.nn.Module):
 
 @pytest.mark.slow
 def test_token_counts_give_the_updates_of_the_hugging_face_trainer(tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     ids = np.random.default_rng(0).integers(7, size=(8, 16))
     tokens = [2, 15, 7, 0, 9, 1, 4, 12]  # Two whole windows, and a short one.
     labels = np.where(np.arange(16) >= 16 - np.array(tokens)[:, None], ids, -100)

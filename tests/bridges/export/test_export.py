@@ -23,7 +23,7 @@ from tests.cases import (
     TORCH_NAMES,
     error,
     every_scheduler,
-    every_torch_optimizer,
+    every_torch_optimizer_but_lbfgs,
     jit_step,
     rich,
     set_grads,
@@ -120,11 +120,9 @@ def decaying(optimizer):
     return lrs.ExponentialLR(optimizer, 0.95)
 
 
-@every_torch_optimizer
+@every_torch_optimizer_but_lbfgs
 @pytest.mark.parametrize(("steps", "dtype"), [slow(0, None), (7, None), slow(7, torch.bfloat16)])
 def test_there_and_back_is_bit_exact(name, steps, dtype):
-    if name == "LBFGS":
-        pytest.skip("It has one group and a closure; see below.")
     make = functools.partial(Session, name, decaying, dtype=dtype, **rich(name))
     source, fresh = make().train(0, steps), make(seed=1)
     returned = bridges.to_torch(bridges.from_torch(*source.objects), *fresh.objects)

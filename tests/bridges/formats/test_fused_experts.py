@@ -10,7 +10,8 @@ from tests.originals.tiny_llama import SAVED, trainer
 
 @pytest.mark.slow
 def test_the_folder_loads_once_it_has_the_weights_as_in_memory(tmp_path):
-    transformers = pytest.importorskip("transformers", minversion="5")
+    import transformers
+
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))

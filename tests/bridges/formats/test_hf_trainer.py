@@ -36,11 +36,9 @@ SAVED, TOTAL = 4, 12
 
 
 @pytest.fixture(autouse=True)
-def transformers(monkeypatch):
+def transformers():
     import transformers
 
-    # The variable is read once, at import, and would keep later tests offline too.
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     return transformers
 
 

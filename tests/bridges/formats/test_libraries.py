@@ -18,11 +18,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def transformers(monkeypatch):
-    module = importlib.import_module("transformers")
-    # The variable is read once, at import, and would keep later tests offline too.
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    return module
+def transformers():
+    return importlib.import_module("transformers")
 
 
 def tiny(transformers, family):

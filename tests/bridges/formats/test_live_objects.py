@@ -19,7 +19,7 @@ from tests.cases import (
     as_numpy,
     error,
     every_scheduler,
-    every_torch_optimizer,
+    every_torch_optimizer_but_lbfgs,
     jit_step,
     rich,
     set_grads,
@@ -73,11 +73,9 @@ class Session:
         assert error(params, dict(self.model), run.params) < bound
 
 
-@every_torch_optimizer
+@every_torch_optimizer_but_lbfgs
 @pytest.mark.parametrize("steps", [0, 11])
 def test_every_optimizer_resumes(name, steps):
-    if name == "LBFGS":
-        pytest.skip("It has one group and a closure; see below.")
     session = Session(name, lambda o: lrs.ExponentialLR(o, 0.95), **rich(name)).at(steps)
     run = session.migrate()
     assert run.step == steps

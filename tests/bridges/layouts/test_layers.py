@@ -464,7 +464,9 @@ def test_weights_and_slots_take_the_sharding_of_like():
 
 @pytest.mark.slow
 def test_transformers_own_conv1d_is_recognised():
-    theirs = pytest.importorskip("transformers.pytorch_utils").Conv1D(4, 4)
+    from transformers.pytorch_utils import Conv1D
+
+    theirs = Conv1D(4, 4)
     assert not has_note(assert_same_curve(theirs, flax(nnx.Linear, 4, 4), (), "Adam"), "assumed")
 
 

@@ -44,7 +44,8 @@ def assert_same_gradients(model, grads, tolerance=1e-5):
 
 
 def language_model(name, layers=2):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = dict(vocab_size=32, hidden_size=16, num_hidden_layers=layers, num_attention_heads=4)
     kind, own = {
         "llama": ("CausalLM", dict(intermediate_size=24, num_key_value_heads=2)),

@@ -306,7 +306,7 @@ def test_what_cannot_be_compared_is_refused():
 @pytest.mark.parametrize("slip", [None, "transpose", "stop_gradient"])
 def test_a_slip_that_hardly_reaches_the_loss(slip):
     """In a new BERT, attention is nearly even, so the queries matter very little."""
-    transformers = pytest.importorskip("transformers")
+    import transformers
 
     sizes = dict(vocab_size=16, hidden_size=8, intermediate_size=12, num_hidden_layers=2)
     config = transformers.BertConfig(**sizes, num_attention_heads=2)

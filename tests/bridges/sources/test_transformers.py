@@ -16,15 +16,17 @@ MANUAL = dict(lr=0.02, relative_step=False)
 ADAFACTORS = [
     dict(warmup_init=True, scale_parameter=False, weight_decay=30.0),
     MANUAL | dict(beta1=0.9, clip_threshold=0.5, decay_rate=-0.6, eps=(1e-4, 1.0)),
-    pytest.param({}, marks=pytest.mark.slow),
-    pytest.param(dict(beta1=0.0, weight_decay=0.3), marks=pytest.mark.slow),
-    pytest.param(MANUAL | dict(scale_parameter=False, weight_decay=0.3), marks=pytest.mark.slow),
+    {},
+    dict(beta1=0.0, weight_decay=0.3),
+    MANUAL | dict(scale_parameter=False, weight_decay=0.3),
 ]
 
 
 @pytest.fixture(scope="module")
 def optimization():
-    return pytest.importorskip("transformers.optimization")
+    from transformers import optimization
+
+    return optimization
 
 
 def load(session, folder, **options):
@@ -59,10 +61,12 @@ def assert_same_defaults(kind):
     assert all(entry.default(k) == v for k, v in theirs.items() if k not in entry.ignored)
 
 
+@pytest.mark.slow
 def test_adafactors_defaults(optimization):
     assert_same_defaults(optimization.Adafactor)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("arguments", ADAFACTORS, ids=str)
 def test_adafactor_by_every_route(optimization, arguments, tmp_path):
@@ -88,6 +92,7 @@ def test_adafactors_parity(optimization, arguments, dtype):
     assert report.ok, report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warmup_init", [False, True])
 def test_a_recipe_shows_the_relative_rate(optimization, warmup_init):
     group = jaxoptim.Group("all", "Adafactor", {"warmup_init": warmup_init}, source="transformers")
@@ -111,6 +116,7 @@ def test_adafactors_bad_arguments(arguments, message):
         jaxoptim.optimizer("Adafactor", "transformers", **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_adafactor_may_still_be_taken_for_cerebras_port(optimization, tmp_path):
     def start(seed=0):

@@ -140,8 +140,8 @@ def test_a_url_that_cannot_work_is_refused(url):
 
 
 @pytest.mark.parametrize("url", ["gs://b/[64,64]", "gs://b/a*", "gs://b/a#1", "gs://b/a/../c"])
-def test_a_name_that_a_bucket_would_misread_is_refused(url):
-    pytest.importorskip("gcsfs")
+def test_a_name_that_a_bucket_would_misread_is_refused(url, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)  # gcsfs need not be there.
     with pytest.raises(CheckpointError, match="Choose a name without"):
         paths.as_folder(url)
 
