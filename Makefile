@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 .PHONY: demo test test-all test-slow test-originals test-tpu test-installs dist bench bench-gpu lint
-.PHONY: test-oldest test-colab test-newest
+.PHONY: test-oldest test-colab test-newest docs
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 test: lint
 	XLA_FLAGS=--xla_cpu_use_fusion_emitters=false $(BIN)/pytest -q -n 2 -m "not slow"
 
-test-all: test test-slow test-originals test-tpu test-installs test-oldest test-colab test-newest
+test-all: test docs test-slow test-originals test-tpu test-installs test-oldest test-colab test-newest
 
 # The notebooks run in test-colab.
 test-slow: $(INSTALLED)-all
@@ -48,6 +48,10 @@ bench: $(INSTALLED)
 bench-gpu:
 	$(PYTHON) benchmarks/accelerator.py
 
+# Fails on a broken link or anchor, and on a public name that the API reference does not show.
+docs: $(INSTALLED)-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -63,6 +67,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(INSTALLED)-all: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev-all]"
+	touch $@
+
+$(INSTALLED)-docs: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[docs]"
 	touch $@
 
 $(INSTALLED)-uv: $(INSTALLED)
