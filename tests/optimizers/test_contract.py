@@ -26,9 +26,6 @@ _TORCH = [label(entry) for entry in OPTIMIZERS if entry.source == "torch"]
 _OWN_RULES = ["cerebras.Adafactor", "cerebras.Lamb", "cerebras.Lion", "pretrained_bert.BertAdam"]
 every_optimizer = each(list(OPTIMIZERS), fast=_TORCH)
 every_rule = each(list(OPTIMIZERS), fast=_TORCH + _OWN_RULES)
-# These need an array's old value for one output while they overwrite it in another. XLA's CPU back
-# end computes each output in a pass of its own, and so makes copies. On a TPU they make none.
-CPU_COPIES = {"Adan": 2, "Adopt": 2}
 
 
 def settings(entry):
@@ -184,8 +181,7 @@ def test_a_donated_step_copies_neither_params_nor_state(entry, extra):
     # L-BFGS's loop needs working vectors, but its history, which is most of it, stays in place.
     large = r"3,128,96" if entry.name == "LBFGS" else r"128,96"
     program = compiled.as_text()
-    copies = re.findall(rf"\[{large}\]\S* copy\(", program[program.index("ENTRY") :])
-    assert len(copies) <= CPU_COPIES.get(entry.name, 0)
+    assert not re.findall(rf"\[{large}\]\S* copy\(", program[program.index("ENTRY") :])
 
 
 @every_optimizer

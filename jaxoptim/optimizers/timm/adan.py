@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxoptim.core.fields import Beta, Flag, NonNegative
 from jaxoptim.core.numerics import bias_correction, lerp
 from jaxoptim.core.rule import Coefficients, Leaf, Slots
+from jaxoptim.optimizers.timm.after import after
 from jaxoptim.optimizers.timm.switches import Switches
 from jaxoptim.optimizers.variants import variant
 
@@ -47,7 +48,7 @@ class Adan(Switches):
         d = leaf.store("exp_avg_diff", self.b2 * slots["exp_avg_diff"] + (1 - self.b2) * change)
         square = (g + self.b2 * change) ** 2
         v = leaf.store("exp_avg_sq", self.b3 * slots["exp_avg_sq"] + (1 - self.b3) * square)
-        leaf.store("neg_pre_grad", -g)
+        leaf.store("neg_pre_grad", after(d + v, -g))  # Both read the old one.
         direction = self.cautious(m, g) / k["c1"] + self.b2 * d / k["c2"]
         return -self.learning_rate * direction / (jnp.sqrt(v / k["c3"]) + self.eps)
 

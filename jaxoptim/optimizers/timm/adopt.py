@@ -11,6 +11,7 @@ from jaxoptim.core.fields import Real
 from jaxoptim.core.numerics import as_float, lerp, no_update
 from jaxoptim.core.rule import Coefficients, Leaf, Slots
 from jaxoptim.optimizers.adam import Moments
+from jaxoptim.optimizers.timm.after import after
 from jaxoptim.optimizers.timm.switches import SWITCHES, Switches
 from jaxoptim.optimizers.variants import variant
 
@@ -29,8 +30,9 @@ class Adopt(Switches, Moments):
         g, m, v = leaf.grad, leaf.slots["exp_avg"], leaf.slots["exp_avg_sq"]
         normalized = jnp.clip(g / jnp.maximum(jnp.sqrt(v), self.eps), -k["limit"], k["limit"])
         m = leaf.store("exp_avg", jnp.where(k["is_first"], m, lerp(m, normalized, 1 - self.b1)))
-        leaf.store("exp_avg_sq", jnp.where(k["is_first"], g * g, self.second_moment(v, g)))
-        return -self.learning_rate * self.cautious(m, g)
+        v = jnp.where(k["is_first"], g * g, self.second_moment(v, g))
+        v = leaf.store("exp_avg_sq", after(m, v))  # m reads the old v.
+        return after(v, -self.learning_rate * self.cautious(m, g))  # Under L2 decay, v reads θ.
 
     def update(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         update = super().update(leaf, k)
