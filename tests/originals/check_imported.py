@@ -16,6 +16,7 @@ from bridges.cli.parity_cases import check
 from bridges.formats import read_files
 from bridges.formats.files import Files
 from bridges.parity.migration import compare_steps
+from bridges.parity.trajectories import Problem, run_jax, run_torch
 from bridges.references import reference
 from bridges.resolve.options import Options
 from bridges.resolve.resolution import Resolution
@@ -28,6 +29,8 @@ from tests.optimizers.sessions import IMPORTED, Session, each, label, rich
 from tests.originals.without_torchvision import timm
 
 _BOTH = dict(caution=True, corrected_weight_decay=True)
+# L2 decay alone drives a parameter with tiny gradients, so that it swings around 0 chaotically.
+_CHAOTIC = dict(caution=True, momentum=0.0, centered=True)
 # Together with the rich settings, these switch each option on and off.
 OPTIONS = {
     "timm.AdamWLegacy": [dict(_BOTH, amsgrad=True, maximize=True, clipping_threshold=0.7)],
@@ -51,7 +54,7 @@ OPTIONS = {
     "timm.RMSpropTF": [
         dict(_BOTH, decoupled_decay=True),
         dict(caution=True, lr_in_momentum=False, centered=False),
-        dict(caution=True, momentum=0.0, centered=False),
+        _CHAOTIC,
     ],
     "timm.SGDW": [
         dict(_BOTH, nesterov=True, dampening=0.0, maximize=True),
@@ -80,6 +83,25 @@ def maker(entry, settings):
         return optimizer
 
     return make
+
+
+def assert_as_accurate_over_many_runs(entry, settings):
+    """The float32 bound on the quantiles of 256 runs, for a rule that treats each entry alone.
+
+    Where rounding errors grow chaotically, each side's error in one run is a matter of chance.
+    """
+    rng = np.random.default_rng(0)
+    start = {"w": rng.standard_normal((256, 35)).astype(np.float32)}
+    problem, make = Problem(start, {"w": 1e-4}, 1000, 0), maker(entry, settings)
+    exact = run_torch(make, problem, np.float64)["w", None]
+    moved = np.abs(exact - start["w"]).max((0, 2))
+    theirs = run_torch(make, problem, np.float32)["w", None]
+    ours = run_jax(entry.build(settings), problem, start, np.float32, False)["w", None]
+    theirs, ours = (np.abs(run - exact).max((0, 2)) / moved for run in (theirs, ours))
+    theirs, ours = (np.quantile(errors, [0.1, 0.5, 0.9]) for errors in (theirs, ours))
+    print(f"Quantiles 0.1, 0.5 and 0.9 of the error: torch {theirs}, jaxoptim {ours}")
+    assert theirs[-1] > 30 * theirs[0], "It is not chaotic, so judge it by a single run."
+    assert np.all(ours <= 2 * theirs + 1e-6)
 
 
 def decaying(optimizer):
@@ -120,6 +142,9 @@ def test_arguments_and_defaults(entry):
 @every_case
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_parity(entry, settings, dtype):
+    if dtype == "float32" and _CHAOTIC.items() <= settings.items():
+        assert_as_accurate_over_many_runs(entry, settings)
+        return
     report = bridges.check_parity(maker(entry, settings), entry.build(settings), dtype=dtype)
     assert report.ok, report
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import jax
 
-from jaxoptim.core.fields import Flag
+from jaxoptim.core.fields import Flag, NonNegative
 from jaxoptim.core.numerics import choose, lerp
 from jaxoptim.core.rule import Coefficients, Leaf
 from jaxoptim.optimizers.lion import Lion
@@ -25,25 +25,28 @@ class TimmLion(Switches, Lion):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SGDW(Switches, SGD):
-    name: ClassVar[str] = "sgdw"
-    decoupled_weight_decay: Flag = True
+class _CautiousMomentum(Switches):
+    """For a rule with momentum. timm applies `caution` only while the momentum is above 0."""
+
+    momentum: NonNegative
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        update = super().step(leaf, k)
+        update = super().step(leaf, k)  # type: ignore[safe-super]
         return choose(self.momentum > 0, self.cautious(update, -leaf.grad), update)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TimmRMSprop(Switches, RMSpropTF):
+class SGDW(_CautiousMomentum, SGD):
+    name: ClassVar[str] = "sgdw"
+    decoupled_weight_decay: Flag = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TimmRMSprop(_CautiousMomentum, RMSpropTF):
     name: ClassVar[str] = "timm_rmsprop"
 
     def second_moment(self, v: jax.Array, g: jax.Array) -> jax.Array:
         return lerp(v, g * g, 1 - self.decay)  # The same average, rounded as timm rounds it.
-
-    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        update = super().step(leaf, k)
-        return choose(self.momentum > 0, self.cautious(update, -leaf.grad), update)
 
 
 variant(
