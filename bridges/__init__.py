@@ -1,4 +1,4 @@
-"""Carries a PyTorch run over to JAX, and checks that both compute the same."""
+"""Moves a training run between PyTorch and JAX, and checks that both compute the same results."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ __all__ = [
     "to_trainer",
 ]
 
-# torch takes seconds to import and is optional, so it loads with the first name that needs it.
+# torch is optional and takes seconds to import, so it is imported only when a name needs it.
 _HOMES = {
     "ModelReport": "models.report",
     "ParityReport": "parity.report",

@@ -1,4 +1,4 @@
-"""`from_torch`, `load`, `to_torch` and `to_trainer`."""
+"""The public functions that move a run between torch and JAX."""
 
 import contextlib
 import dataclasses
@@ -56,53 +56,62 @@ def from_torch(
     average: Any = None,
     accumulate: int | Accumulation | None = None,
 ) -> Run:
-    """A torch run as a `jaxoptim.Run` that goes on where it stands. The torch objects stay as is.
+    """Converts a live torch run to a `jaxoptim.Run` that continues from the same step.
 
-    Call it between steps, after `scheduler.step()`. Each parameter group becomes a tower with its
-    slots, counts and schedules; parameters that torch does not train are frozen. `run.notes` says
-    what was assumed or left behind.
+    Call it between two steps, after `scheduler.step()`. The torch objects are not changed.
+
+    Each parameter group becomes a tower with the same slots, counts and schedules. Parameters that
+    torch does not train are frozen.
 
     Args:
-        model: The module that holds the optimizer's parameters.
-        optimizer: One that `jaxoptim list` shows, as the original or as its reference, or a list of
-            them. It may be inside a wrapper, as accelerate's and the Trainer's are. None takes the
-            weights alone.
-        scheduler: Its scheduler, a list of those that step together, or None.
-        like: An NNX module or Linen variables, whose names and layouts the run then has. Without
-            it, params are a flat `{torch name: array}` in torch's layout.
-        rename: Where the names of `like` differ: `{"torch.module": "flax.module"}`, or a function
-            of a weight's name. None as the new name drops a buffer.
-        convert: `{torch name or glob: layout name or function}`, for weights whose layout is not
-            recognised.
-        join: Siblings that share one leaf of `like`, joined along their outputs in this order:
-            `{"gate_up": ("gate_proj", "up_proj")}`.
-        layer_axis: The axis that counts the layers, in leaves of `like` that stack them. torch's
-            `layers.0.weight`, `layers.1.weight` and so on fill such a `layers.kernel`.
-        max_norm: What the training loop passes to `clip_grad_norm_`, which no object records.
+        model: The module that has the optimizer's parameters.
+        optimizer: An optimizer that `jaxoptim list` shows, or a list of them. Both the original
+            class and its version in `bridges.references` work. It may be inside a wrapper, such as
+            that of accelerate or of the Trainer. Pass None to move only the weights.
+        scheduler: The optimizer's scheduler, a list of schedulers that step together, or None.
+        like: An NNX module or Linen variables. The run gets its names, layouts, dtypes and
+            shardings. Without it, the params are a flat `{torch name: array}` in torch's layout.
+        rename: The names that differ in `like`, as `{"torch.module": "flax.module"}` or as a
+            function of a weight's name. The new name None drops the tensor.
+        convert: The layouts of weights that cannot be converted automatically, as `{torch name or
+            glob: layout name or function}`.
+        join: Sibling layers that share one leaf of `like`, such as `{"gate_up": ("gate_proj",
+            "up_proj")}`. They are joined along their outputs, in the given order.
+        layer_axis: The axis of the layers in the stacked leaves of `like`. torch's
+            `layers.0.weight`, `layers.1.weight` and so on fill the stacked leaf `layers.kernel`.
+        max_norm: The value that the training loop passes to `clip_grad_norm_`. No torch object
+            records it.
         norm_type: The order of that norm.
-        clip_value: What the training loop passes to `clip_grad_value_`.
-        adaptive_clip: What it passes to timm's `adaptive_clip_grad`, or a `jaxoptim.AdaptiveClip`.
-        total_steps: The number of updates in the whole run. A scheduler without a closed form
-            needs it.
-        steps_per_epoch: The updates between calls of `scheduler.step()`, if more than one.
-        step: The updates so far, for an optimizer that keeps no count.
-        scaler: The loop's `GradScaler`, after its `update()`.
-        average: What keeps an average of the weights: an `AveragedModel`, one of timm's `ModelEma`
-            or Lightning's `WeightAveraging`. In a pair with a decay or a `jaxoptim.Average`, which
-            then says how it is updated, it may also be a plain copy of the model.
-        accumulate: The micro-batches whose gradients are averaged into one update, or a
-            `jaxoptim.Accumulation`. Where that has the schedules count calls, so do `step`,
-            `total_steps` and `run.step`.
-        rate: For a loop that sets the rate by hand: a function of the update's number, counted from
-            0, or a `Schedule`. It is the first group's rate, and the others keep their ratio to it.
-        scheduler_steps_per_update: How often the scheduler steps after each update, if more than
-            once, as accelerate's does with several processes.
+        clip_value: The value that the training loop passes to `clip_grad_value_`.
+        adaptive_clip: The value that the training loop passes to timm's `adaptive_clip_grad`, or a
+            `jaxoptim.AdaptiveClip`.
+        total_steps: The number of updates in the whole run. It is required for a scheduler that has
+            no closed form.
+        steps_per_epoch: The number of updates between two calls of `scheduler.step()`, if it is
+            more than one.
+        step: The number of updates so far, if the optimizer does not count them.
+        rate: The learning rate, if the loop sets it by hand. Pass a `Schedule`, or a function of
+            the update's number, counted from 0. It gives the rate of the first group, and the other
+            groups keep their ratio to that rate.
+        scheduler_steps_per_update: The number of scheduler steps after each update, if it is more
+            than one. For example, accelerate steps the scheduler once for each process.
+        scaler: The loop's `GradScaler`, after the call of its `update()`.
+        average: The object that keeps an average of the weights: an `AveragedModel`, one of timm's
+            `ModelEma` classes, or Lightning's `WeightAveraging`. To say how the average is updated,
+            pass a pair of the object and a decay or a `jaxoptim.Average`. In such a pair, the
+            object may also be a plain copy of the model.
+        accumulate: The number of micro-batches whose gradients are averaged for one update, or a
+            `jaxoptim.Accumulation`. If the `Accumulation` makes the schedules count calls, then
+            `step`, `total_steps` and `run.step` count calls too.
+
+    Returns:
+        The run. Its `notes` say what was assumed and what was not carried over.
 
     Raises:
-        jaxoptim.MigrationError: If the run cannot be carried over faithfully.
+        jaxoptim.MigrationError: If the run cannot continue in JAX as it would in torch.
 
     Warns:
-        jaxoptim.MigrationWarning: If something suggests that the run will leave its curve.
+        jaxoptim.MigrationWarning: If the input suggests that the loss will differ from torch's.
     """
     arguments = {k: v for k, v in locals().items() if k not in ("optimizer", "scheduler", "scaler")}
     saved = read_objects(model, optimizer, scheduler, scaler)
@@ -143,60 +152,66 @@ def load(
     rate: Any = None,
     scheduler_steps_per_update: int | None = None,
 ) -> Run:
-    """A torch checkpoint as a `jaxoptim.Run` that goes on where it was saved.
+    """Loads a torch checkpoint as a `jaxoptim.Run` that continues from the saved step.
 
-    No code in the files is run. Where several readings fit, the error lists them and names the
-    argument that settles it. `run.notes` says what was read, inferred and assumed. The notes that
-    can take the run off its curve come first. Objects that you pass stay as they are.
+    No code in the files is run, and the objects that you pass are not changed. If the checkpoint is
+    ambiguous, the error lists the possible readings and names the argument that selects one.
 
     Args:
-        path: A file, a list of files that were saved together, or a folder, on a disk or under
-            gs://. docs/checkpoints.md lists the formats.
+        path: A file, a list of files that were saved together, or a folder. It may be on a disk or
+            under `gs://`. The manual's page on torch checkpoints lists the formats.
         like: An NNX module or Linen variables, as for `from_torch`.
-        rename: Where the names of `like` differ, as for `from_torch`.
-        convert: Layouts that are not recognised, as for `from_torch`.
-        join: Siblings that share one leaf of `like`, as for `from_torch`.
-        layer_axis: The axis that counts the layers in stacked leaves, as for `from_torch`.
-        model: The torch model, on any device or on "meta". It tells the order of the parameters,
-            their layers and ties, and which are frozen.
-        base: For a folder of LoRA adapters, the model that they were put on, or its folder. Its
-            weights join the run, frozen.
-        weights: The key of the weights that were trained, or several, where the file has more.
-        names: The optimizer's parameters in its order: a list, a list for each group, or
-            `{index: name}` for some of them.
-        frozen: Globs over the parameters that are frozen. Without it or `model`, those are the
-            ones that never had a gradient.
-        optimizer: The optimizer's class or its name, such as "AdamW" or "emmental.BertAdam"; or
-            the optimizer as your code builds it on `model`, which also tells the names. A list
-            gives one for each saved optimizer. False takes the weights alone.
-        scheduler: What the saved state lacks: a function from an optimizer to a scheduler; a
-            scheduler; a `Schedule` for the first group's rate; `{"name": ..., **arguments}` for
-            one of torch's or of the Trainer's; or False for none. A list gives one for each
-            optimizer. It must arrive at the saved rate.
-        recipe: The set-up, such as `jaxoptim.read_config` gives, for a file that lacks settings
-            or schedules. It must agree with what the file does hold.
-        max_norm: What the training loop passes to `clip_grad_norm_`.
+        rename: The names that differ in `like`, as for `from_torch`.
+        convert: The layouts of weights that cannot be converted automatically, as for `from_torch`.
+        join: Sibling layers that share one leaf of `like`, as for `from_torch`.
+        layer_axis: The axis of the layers in stacked leaves, as for `from_torch`.
+        model: The torch model, on any device or on "meta". It shows the order of the parameters,
+            their layer types, and which of them are tied or frozen.
+        base: For a folder of LoRA adapters, the base model or its folder. Its weights are added to
+            the run and are frozen.
+        weights: The key of the trained weights, if the file has several sets of weights. A list of
+            keys joins those sets into one model.
+        names: The names of the optimizer's parameters, in the optimizer's order. Pass a list, a
+            list for each group, or `{index: name}` for only some of them.
+        frozen: Globs that match the frozen parameters. Without `frozen` and `model`, the parameters
+            that never had a gradient are frozen.
+        optimizer: The optimizer's class, or its name, such as "AdamW" or "emmental.BertAdam". You
+            can also pass the optimizer as your code builds it on `model`, which gives the names
+            too. For several saved optimizers, pass a list. Pass False to load only the weights.
+        scheduler: The scheduler, if its saved state is not enough to rebuild it. Pass a function
+            from an optimizer to a scheduler, a scheduler, a `Schedule` for the first group's rate,
+            or `{"name": ..., **arguments}` for a scheduler of torch or of the Trainer. It must give
+            the saved rate at the saved step. For several optimizers, pass a list. Pass False for no
+            scheduler.
+        recipe: The optimizers and schedules, for a file that does not contain their settings.
+            `jaxoptim.read_config` returns such a recipe. It must agree with the settings that the
+            file does contain.
+        max_norm: The value that the training loop passes to `clip_grad_norm_`.
         norm_type: The order of that norm.
-        clip_value: What the training loop passes to `clip_grad_value_`.
-        adaptive_clip: What it passes to timm's `adaptive_clip_grad`, or a `jaxoptim.AdaptiveClip`.
-        accumulate: The micro-batches whose gradients are averaged into one update, or a
+        clip_value: The value that the training loop passes to `clip_grad_value_`.
+        adaptive_clip: The value that the training loop passes to timm's `adaptive_clip_grad`, or a
+            `jaxoptim.AdaptiveClip`.
+        accumulate: The number of micro-batches whose gradients are averaged for one update, or a
             `jaxoptim.Accumulation`.
-        average: The decay or the `jaxoptim.Average` with which a saved average of the weights goes
-            on, if the file does not say. False leaves it behind.
+        average: The decay or the `jaxoptim.Average` for a saved average of the weights, if the file
+            does not record it. Pass False to drop the average.
         total_steps: The number of updates in the whole run.
-        steps_per_epoch: The updates between steps of the scheduler, if more than one.
-        step: The updates so far, if nothing in the files counts them.
-        rate: For a loop that sets the rate by hand: a function of the update's number, counted from
-            0, or a `Schedule`. It is the first group's rate, and the others keep their ratio to it.
-        scheduler_steps_per_update: How often the scheduler steps after each update, if more than
-            once, as accelerate's does with several processes.
+        steps_per_epoch: The number of updates between two scheduler steps, if it is more than one.
+        step: The number of updates so far, if nothing in the files counts them.
+        rate: The learning rate, if the loop sets it by hand, as for `from_torch`.
+        scheduler_steps_per_update: The number of scheduler steps after each update, as for
+            `from_torch`.
+
+    Returns:
+        The run. Its `notes` say what was read, inferred and assumed. The notes that can make the
+        loss differ from torch's come first.
 
     Raises:
-        jaxoptim.MigrationError: If a file is unreadable or ambiguous, or the run cannot be
-            carried over faithfully.
+        jaxoptim.MigrationError: If a file is unreadable or ambiguous, or if the run cannot continue
+            in JAX as it would in torch.
 
     Warns:
-        jaxoptim.MigrationWarning: If something suggests that the run will leave its curve.
+        jaxoptim.MigrationWarning: If the input suggests that the loss will differ from torch's.
     """
     options = Options(**{name: value for name, value in locals().items() if name != "path"})
     with shared_reading(spans_hosts(like)), blaming(files := Files.at(path)):
@@ -219,32 +234,38 @@ def to_torch(
     scaler: torch.amp.GradScaler | None = None,
     average: Any = None,
 ) -> dict[str, Any]:
-    """Brings live torch objects to where `run` stands. After an error they are as they were.
+    """Writes a run into live torch objects, so that training continues in torch.
 
-    They may be the objects that the run came from, or fresh ones that are built the same way. The
-    step is the optimizer state's own count, whatever `run.step` says. Whatever had to be assumed
-    or left behind is a warning.
+    Pass the objects that the run came from, or new ones that are built in the same way. If the call
+    raises, the objects are not changed. The step is read from the optimizer's state, not from
+    `run.step`.
 
     Args:
         run: A run in torch's layout or in Flax's.
-        model: The module that takes the weights.
-        optimizer: Its optimizer, a list of them, or None for the weights alone.
-        scheduler: Its scheduler, a list of those that step together, or None.
-        rename: As in `from_torch`, for a run that did not come from this model.
-        convert: As in `from_torch`. A function that was passed there must be passed again.
-        join: As in `from_torch`, for a run that did not come from this model.
-        layer_axis: Likewise.
-        steps_per_epoch: The updates between calls of `scheduler.step()`, if the recipe does not
-            say.
-        scaler: A `GradScaler` that takes the run's loss scale.
-        average: An object that takes the run's average of the weights, as for `from_torch`.
+        model: The module that receives the weights.
+        optimizer: The model's optimizer, or a list of optimizers. Pass None to move only the
+            weights.
+        scheduler: The optimizer's scheduler, a list of schedulers that step together, or None.
+        rename: As for `from_torch`. It is needed only if the run did not come from this model.
+        convert: As for `from_torch`. A function that was passed there must be passed again.
+        join: As for `from_torch`. It is needed only if the run did not come from this model.
+        layer_axis: As for `from_torch`. It is needed only if the run did not come from this model.
+        steps_per_epoch: The number of updates between two calls of `scheduler.step()`, if the
+            recipe does not record it.
+        scaler: A `GradScaler` that receives the run's loss scale.
+        average: An object that receives the run's average of the weights. `from_torch` lists the
+            supported classes.
 
     Returns:
-        Copies of the state dicts, under "model", "optimizer", "scheduler", "scaler" and "average",
-        with a list where a list was passed. They are ready for `torch.save` and `load_state_dict`.
+        Copies of the state dicts, ready for `torch.save` and `load_state_dict`. The keys are
+        "model", "optimizer", "scheduler", "scaler" and "average", for the objects that were passed.
+        A list of objects gives a list of state dicts.
 
     Raises:
-        jaxoptim.MigrationError: If the objects cannot go on as the run would.
+        jaxoptim.MigrationError: If the objects cannot continue as the run would.
+
+    Warns:
+        jaxoptim.MigrationWarning: For everything that was assumed or not carried over.
     """
     weight_map = rename, convert, Stacking(join, layer_axis)
     export = Export(run, model, optimizer, scheduler, scaler, *weight_map, steps_per_epoch)
@@ -252,7 +273,7 @@ def to_torch(
     if averaged is not None or optimizer is not None:
         export.notes += averaged.notes if averaged else average_left_behind(run)
     with export.moving_schedulers():
-        for note in in_order(export.notes):  # Before any weight changes, as a warning may raise.
+        for note in in_order(export.notes):  # A warning may raise, so warn before writing.
             warnings.warn(str(note), MigrationWarning, stacklevel=2)
     export.write()
     objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
@@ -270,24 +291,26 @@ def to_trainer(
     join: Join | None = None,
     layer_axis: int = 0,
 ) -> Path:
-    """Writes a checkpoint from which the Hugging Face Trainer resumes, whole or not at all.
+    """Writes a checkpoint from which the Hugging Face Trainer can resume.
+
+    The folder is written completely or not at all.
 
     Args:
         run: A run in torch's layout or in Flax's.
-        trainer: A `transformers.Trainer` in one process, built as it will be to resume. Its model
-            takes the run's weights.
-        folder: Where to write. By default it is `checkpoint-N` in the Trainer's `output_dir`.
-        rename: As in `to_torch`.
-        convert: As in `to_torch`.
-        join: As in `to_torch`.
-        layer_axis: As in `to_torch`.
+        trainer: A `transformers.Trainer` that runs in one process. Build it as you would to resume.
+            Its model receives the run's weights.
+        folder: The folder to write. The default is `checkpoint-N` in the Trainer's `output_dir`.
+        rename: As for `to_torch`.
+        convert: As for `to_torch`.
+        join: As for `to_torch`.
+        layer_axis: As for `to_torch`.
 
     Returns:
         The folder, for `trainer.train(resume_from_checkpoint=str(folder))`.
 
     Raises:
-        jaxoptim.MigrationError: If the folder exists, or the Trainer would not go on as the run
-            would.
+        jaxoptim.MigrationError: If the folder exists, or if the Trainer would not continue as the
+            run would.
     """
     fill = functools.partial(
         to_torch, run, rename=rename, convert=convert, join=join, layer_axis=layer_axis
@@ -297,7 +320,7 @@ def to_trainer(
 
 @contextlib.contextmanager
 def blaming(files: Files) -> Iterator[None]:
-    """Has each error name the checkpoint."""
+    """Adds the checkpoint's path to each error that does not name its file."""
     try:
         yield
     except FileError:

@@ -1,4 +1,4 @@
-"""Names the extra that brings a missing package."""
+"""Explains which extra to install when an optional package is missing."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ class MissingExtraError(ModuleNotFoundError):
 
 @contextlib.contextmanager
 def naming_extras(needer: str) -> Iterator[None]:
-    """Has a failed import of an optional package say that `needer` needs it, and the way out."""
+    """Turns a failed import of an optional package into an error that names its extra."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""From a `TorchRun` to a `Run`: the weights, then a recipe, then its one state, which is filled."""
+"""Converts a `TorchRun` to a `Run`: moves the weights, builds a recipe and fills its state."""
 
 import collections
 import dataclasses
@@ -60,7 +60,7 @@ def to_jax(
     convert: Convert | None,
     stacking: Stacking = UNSTACKED,
 ) -> tuple[Run, list[Note]]:
-    """The run in JAX, and its notes as data."""
+    """Returns the run in JAX, and its notes as `Note` objects."""
     notes = list(source.notes)
     placed = place_weights(source.weights, like, rename, convert, notes, stacking)
     params = _with_masters(placed.params, source.masters, _members(source.weights, placed.places))
@@ -87,7 +87,7 @@ def to_jax(
 
 
 def _members(weights: Sequence[Weight], places: Places) -> Leaves:
-    """The weights in each leaf of the params."""
+    """Returns the weights that each leaf of the params contains."""
     leaves = collections.defaultdict(list)
     for weight in weights:
         for place in places[weight.name]:
@@ -97,7 +97,7 @@ def _members(weights: Sequence[Weight], places: Places) -> Leaves:
 
 
 def _recipe(source: TorchRun, leaves: Leaves, owners: Mapping[str, TorchGroup | None]) -> Recipe:
-    """A tower for each group that trains something, and one for all that is frozen."""
+    """Builds a recipe with a tower for each group that trains, and one for the frozen weights."""
     towers, names = [], collections.defaultdict(list)
     for name, members in leaves.items():
         for member in members:
@@ -115,19 +115,19 @@ def _recipe(source: TorchRun, leaves: Leaves, owners: Mapping[str, TorchGroup | 
 
 
 def _layout(names: Sequence[str], leaves: Leaves) -> Any:
-    """The `layout=` that says where torch's axes are in these leaves."""
+    """Returns the `layout=` argument that maps torch's axes to the axes of these leaves."""
     axes = {name: leaves[name][0].place.axes for name in names}
     return {escape(n): a for n, a in axes.items() if a != tuple(range(len(a)))} or "torch"
 
 
 def _globs(names: Sequence[str], leaves: Leaves) -> list[str]:
-    """Globs for just these names. The name of a leaf stands for all its views."""
+    """Returns globs that match only these names. A leaf's name also matches all its views."""
     shared = {leaf_of(name) for name in leaves.keys() - set(names)}
     return list(dict.fromkeys(escape(n if leaf_of(n) in shared else leaf_of(n)) for n in names))
 
 
 def _with_masters(params: Tree, masters: Mapping[Weight, Tensor], leaves: Leaves) -> Tree:
-    """`params`, where each one that is wide on the JAX side starts from its float32 master."""
+    """Returns `params`, with the master's values in each leaf that is float32 or wider."""
     wide = {
         name: fill([(p, masters.get(w, w.tensor)) for w, p in leaves[name]], leaf.shape, leaf.dtype)
         for name, leaf in named_leaves(params).items()
@@ -138,13 +138,15 @@ def _with_masters(params: Tree, masters: Mapping[Weight, Tensor], leaves: Leaves
 
 @dataclasses.dataclass(frozen=True)
 class _Filler:
-    """Puts torch's slots, counts and scales into a recipe's fresh state, whose arrays it frees.
+    """Fills a recipe's initial state with torch's slots, counts and scales.
+
+    It deletes the arrays that it replaces.
 
     Attributes:
-        leaves: The weights behind each leaf, and how they get there. Those of one leaf have the
+        leaves: The weights in each leaf, with their destinations. The weights in one leaf have the
             same group, slots and counts.
-        owners: The torch group of each leaf, or None for a frozen one.
-        cuts: For each leaf, how often a plateau of the recipe has cut its rate.
+        owners: The torch group of each leaf, or None if the leaf is frozen.
+        cuts: For each leaf, how often the recipe's plateau has reduced its learning rate.
     """
 
     source: TorchRun
@@ -203,11 +205,11 @@ class _Filler:
         return node._replace(inner=self.filled(node.inner, tower))
 
     def _groups(self, node: Any) -> list[TorchGroup]:
-        """The torch groups of the leaves that a state serves."""
+        """Returns the torch groups of the leaves that a state belongs to."""
         return [group for name in sorted(served_names(node)) if (group := self.owners[name])]
 
     def _copies(self, tree: Tree, slot: str, copies: Mapping[Weight, Tensor]) -> Tree:
-        """A tree like params, with the second copy that torch keeps of each."""
+        """Fills a tree of masters, slow weights or averages with torch's `copies`."""
         moved = {
             name: self._moved(name, slot, lambda weight: {slot: copies[weight]}, template)
             for name, template in named_leaves(tree).items()
@@ -218,7 +220,7 @@ class _Filler:
     def _moved(
         self, name: str, slot: str, state: Callable[[Weight], Mapping[str, Any]], template: Any
     ) -> jax.Array:
-        """A slot of the weights in a leaf, as the successor of `template`, which is freed."""
+        """Converts a slot of the weights in one leaf to JAX. Deletes `template`."""
         weight, place = self.leaves[name][0]
         if not place.index:
             return place.move_slot(slot, state(weight), template)
@@ -239,12 +241,12 @@ class _Filler:
             return {}
         if missing := [slot for slot in templates if slot not in theirs and slot != "step"]:
             raise MigrationError(
-                f"torch's state for {name!r} lacks {missing}, which its group's settings need. "
-                f"It has {list(theirs)}. Restore the settings that the state was made with. "
-                "In a rule of your own, name the slots as torch's class does."
+                f"torch's state for {name!r} lacks {missing}, which the settings of its group "
+                f"need. It has {list(theirs)}. Restore the settings that the state was made with. "
+                "If you wrote the rule, give its slots the same names as in the torch class."
             )
         if unused := [slot for slot in theirs if slot not in templates]:
-            text = f"The slots {unused} of {name!r} were left behind: no setting uses them."
+            text = f"The slots {unused} of {name!r} were left behind, because no setting uses them."
             self.notes.append(Note(text, level=Level.ASSUMPTION))
         filled, owner = {}, f"The optimizer's state for {weight.name!r}"
         for slot, template in ((slot, templates[slot]) for slot in templates if slot in theirs):
@@ -266,7 +268,7 @@ class _Filler:
 
 
 def _with_numbers(node: Any, **numbers: Any) -> Any:
-    """A state with these values for its scalars, which keep their dtypes."""
+    """Returns the state with new values for these scalars. They keep their dtypes."""
     return node._replace(**{k: jnp.asarray(v, getattr(node, k).dtype) for k, v in numbers.items()})
 
 
@@ -276,5 +278,5 @@ def _rounding_notes(weights: Sequence[Weight], places: Places) -> list[Note]:
         return tensor.is_inexact and dtype.itemsize < tensor.dtype.itemsize
 
     names = [w.name for w in weights if any(is_rounded(w.tensor, p) for p in places[w.name])]
-    text = "Rounded to a narrower dtype, the Flax model's or because jax_enable_x64 is off"
+    text = "Rounded to a narrower dtype, because the Flax model has it or jax_enable_x64 is off"
     return [Note(f"{text}: {listing(names)}.", level=Level.ASSUMPTION)] if names else []

@@ -1,1 +1,1 @@
-"""A torch run as plain data. This package imports nothing else of the bridge."""
+"""Describes a torch run as plain data. This package imports no other part of the bridge."""

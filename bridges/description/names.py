@@ -1,4 +1,4 @@
-"""Weights' names without what wrappers add to them."""
+"""Removes the parts that wrappers add to the names of weights."""
 
 import collections
 from collections.abc import Collection, Iterable
@@ -12,14 +12,14 @@ WRAPPER_LEVELS = {
 
 
 def bare(name: str, *, keep_module: bool = False) -> str:
-    """`name` without the levels that DataParallel, `torch.compile` and FSDP add."""
+    """Returns `name` without the levels that DataParallel, `torch.compile` and FSDP add."""
     *modules, leaf = name.split(".")
     kept = (m for m in modules if m not in WRAPPER_LEVELS and (keep_module or m != "module"))
     return ".".join([*kept, leaf])
 
 
 def bare_names(names: Collection[str]) -> dict[str, str]:
-    """Each name's bare form. Where two would then be the same, "module" is a real name."""
+    """Maps each name to its bare form. Keeps "module" where two names would become the same."""
     counts = collections.Counter(map(bare, names))
     short = {name: bare(name, keep_module=counts[bare(name)] > 1) for name in names}
     counts = collections.Counter(short.values())
@@ -27,7 +27,7 @@ def bare_names(names: Collection[str]) -> dict[str, str]:
 
 
 def common_prefix(inner: Collection[str], outer: Iterable[str]) -> str | None:
-    """The one prefix, such as Lightning's `net.`, under which `outer` has all of `inner`."""
+    """Returns the prefix under which `outer` has all of `inner`, if there is exactly one."""
     names, first = set(outer), next(iter(inner), "")
     if names.issuperset(inner):
         return ""

@@ -1,8 +1,8 @@
-"""What the bridge tells and asks the user, as data.
+"""The bridge's notes and questions for the user, as data.
 
 A message has two parts. Its `text` states the facts, and may quote the user's own names. Its
-`remedy` is a literal template whose fields are arguments of `load` or `from_torch`, so that Python
-can show `step=20` where the command line shows `--step 20`:
+`remedy` is a literal template whose fields are arguments of `load` or `from_torch`. So Python can
+show `step=20` where the command line shows `--step 20`:
 
     Question(f"{path} counts no steps.", "If it made 20 updates, pass {step}.", step=20)
 """
@@ -15,16 +15,16 @@ from typing import Any, TypeAlias
 from jaxoptim.core.errors import MigrationError
 
 Spelling: TypeAlias = Callable[..., str]
-"""From an argument's name, and its value if one is suggested, to what the user types."""
+"""Formats an argument's name, and its suggested value if it has one, as the user types them."""
 
 
 def as_keyword(argument: str, *value: Any) -> str:
-    """An argument as Python spells it."""
+    """Formats an argument as a Python keyword."""
     return f"{argument}={value[0]!r}" if value else f"{argument}="
 
 
 class Message:
-    """Some facts, and what to do about them. `values` are suggested for the remedy's arguments."""
+    """Facts and a remedy. `values` has suggested values for the arguments in the remedy."""
 
     def __init__(self, text: str, remedy: str = "", **values: Any) -> None:
         self.text, self.remedy, self.values = text, remedy, values
@@ -38,7 +38,7 @@ class Message:
         return [field for _, field, _, _ in string.Formatter().parse(self.remedy) if field]
 
     def spelled(self, spell: Spelling) -> str:
-        """The whole message."""
+        """Returns the whole message, with its arguments formatted by `spell`."""
         typed = {
             name: spell(name, self.values[name]) if name in self.values else spell(name)
             for name in self.arguments
@@ -47,17 +47,20 @@ class Message:
 
 
 class Level(enum.IntEnum):
-    """How much a note matters. Notes are shown in this order."""
+    """How important a note is. Notes are shown in this order."""
 
     WARNING = 0
-    """The input suggests that the run will leave its curve. It is also a `MigrationWarning`."""
+    """The input suggests that the loss will differ from torch's.
+
+    It is also a `MigrationWarning`.
+    """
     ASSUMPTION = 1
-    """The input does not say, and the run leaves its curve if the assumption is wrong."""
+    """The bridge had to assume something. If that is wrong, the loss will differ from torch's."""
     INFO = 2
 
 
 class Note(Message):
-    """What was inferred, assumed or left behind."""
+    """A message about something that was inferred, assumed or not carried over."""
 
     def __init__(
         self, text: str, remedy: str = "", level: Level = Level.INFO, **values: Any
@@ -67,7 +70,7 @@ class Note(Message):
 
 
 class Question(Message, MigrationError):
-    """A refusal that an argument settles."""
+    """An error that the user can fix by passing an argument."""
 
     def __init__(self, text: str, remedy: str = "", **values: Any) -> None:
         Message.__init__(self, text, remedy, **values)
@@ -75,12 +78,12 @@ class Question(Message, MigrationError):
 
 
 def in_order(notes: Iterable[Note]) -> list[Note]:
-    """Each note once, with those that matter most first."""
+    """Returns the notes without duplicates, the most important first."""
     return sorted({str(note): note for note in notes}.values(), key=lambda note: note.level)
 
 
 def as_sentences(notes: Iterable[Note], spell: Spelling = as_keyword) -> tuple[str, ...]:
-    """The notes as `Run.notes` has them. One that can take a run off its curve is marked."""
+    """Formats the notes for `Run.notes`. Those that can affect the loss start with "Warning:"."""
     return tuple(
         ("" if note.level is Level.INFO else "Warning: ") + note.spelled(spell)
         for note in in_order(notes)

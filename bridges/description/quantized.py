@@ -13,9 +13,9 @@ class Dequantized(Tensor):
 
 
 def dequantized(shape: Shape, codes: Tensor, table: Tensor, scales: Tensor, block: int) -> Tensor:
-    """Each entry is its code's value in `table`, times the scale of its block.
+    """Returns a tensor in which each entry is its code's value in `table` times its block's scale.
 
-    A table of 16 values means two codes in a byte, the high half first.
+    If the table has 16 values, each byte holds two codes. The high half comes first.
     """
     size, per_byte = math.prod(shape), {256: 1, 16: 2}.get(table.size, 0)
     is_whole = codes.size * per_byte == size and block > 0 and scales.size == -(-size // block)

@@ -1,4 +1,4 @@
-"""A torch run as plain data: a `SavedRun` may have gaps, and a `TorchRun` has none."""
+"""A torch run as plain data. A `SavedRun` may be incomplete, and a `TorchRun` is complete."""
 
 import dataclasses
 import itertools
@@ -16,13 +16,13 @@ from jaxoptim.transforms.loss_scale import LossScale
 from jaxoptim.transforms.plateau import Plateau
 
 Settings: TypeAlias = Mapping[str, Any]
-"""The hyper-parameters of one of torch's groups."""
+"""The hyper-parameters of one parameter group."""
 Slots: TypeAlias = Mapping[str, Any]
-"""What an optimizer keeps for one parameter."""
+"""The state that an optimizer keeps for one parameter."""
 
 
 class Scaling(NamedTuple):
-    """A loss scale's settings, its value now, and the finite steps since it last changed."""
+    """A loss scale's settings, its current value, and the finite steps since it last changed."""
 
     settings: LossScale
     scale: float
@@ -31,26 +31,26 @@ class Scaling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SavedOptimizer:
-    """An optimizer as a file or a live object has it.
+    """An optimizer, as read from a file or a live object.
 
     Attributes:
-        key: Where the checkpoint holds it.
-        groups: Each group's settings. A format that saves none has one empty group.
-        states: For each group, the slots of each of its parameters.
+        key: Its key in the checkpoint.
+        groups: The settings of each group. A format that saves no settings has one empty group.
+        states: For each group, the slots of each parameter.
         names: For each group, the names of its parameters, if they are known.
-        class_path: The module and name of its class, if it was pickled whole.
-        unknown: What was saved with it that no known optimizer or wrapper saves.
-        split: For slots that are not stored by parameter. Given the free parameters by name, an
-            iterator over the user's names or None, and the notes, it returns this optimizer with
-            slots and names by parameter.
-        outside: Arguments that the class keeps outside its groups, if they are known.
+        class_path: The module and name of its class, if the whole object was pickled.
+        unknown: The saved entries that no known optimizer or wrapper writes.
+        split: A function for slots that are not stored per parameter. It takes the unassigned
+            parameters by name, an iterator over the user's names or None, and the notes. It returns
+            this optimizer with slots and names per parameter.
+        outside: The arguments that the class keeps outside its groups, if they are known.
         schedulers: Its live schedulers.
-        lookahead: The settings of a lookahead around it.
-        slow: That lookahead's slow weights by name, if they were kept.
+        lookahead: The settings of a lookahead that wraps it.
+        slow: The lookahead's slow weights by name, if they are available.
         masters: Float32 copies of the weights, by name.
-        scaling: A loss scale of its own.
-        calls: The updates that a wrapper has counted, which include skipped ones.
-        is_flat: Whether it stepped flat shards of many parameters, and never saw their shapes.
+        scaling: The optimizer's own loss scale.
+        calls: The number of updates that a wrapper has counted, including skipped ones.
+        is_flat: Whether it updated flat shards of many parameters and never saw their shapes.
     """
 
     key: str
@@ -80,26 +80,27 @@ class SavedOptimizer:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """What is known about the training loop. Most formats tell little or nothing.
+    """What is known about the training loop. Most formats record little or nothing.
 
     Attributes:
-        origin: Where these facts are from, for messages.
-        step: The key of a count of updates that the loop saved, and its value.
-        counts_skipped: Whether that count is known to be exact, with skipped updates included.
-        holds_schedules: Whether the loop holds its scheduler back when it skips an update.
-        epoch: The number of the epoch that the loop saved.
-        epoch_length: The updates in an epoch, if the scheduler may step once in each.
-        speeds: How often the scheduler may step after each update.
-        batches: The batches so far, if they are known.
-        arguments: The loop's own values for arguments of `load`, such as `max_norm`.
-        unsaved: For each such argument that the loop has but did not save, the note that stands
-            unless the user passes it.
+        origin: Where these facts come from, for messages.
+        step: The key and the value of an update count that the loop saved.
+        counts_skipped: Whether that count is known to be exact and to include skipped updates.
+        holds_schedules: Whether the loop skips the scheduler's step when it skips an update.
+        epoch: The epoch number that the loop saved.
+        epoch_length: The number of updates in an epoch, if the scheduler may step once per epoch.
+        speeds: The possible numbers of scheduler steps after each update.
+        batches: The number of batches so far, if it is known.
+        arguments: The loop's values for arguments of `load`, such as `max_norm`.
+        unsaved: A note for each such argument that the loop uses but did not save. The note is
+            shown unless the user passes the argument.
         optimizer: The name of the optimizer's class.
         schedule: The name and arguments of a scheduler whose function was not saved.
-        rate_setting: A saved setting which suggests that the loop sets the rate by hand.
-        epochs_done: The epochs so far, if it is known that one has just ended.
-        build_scheduler: For a loop that saves only its scheduler's settings, and does so before
-            it steps the scheduler. Given an optimizer and the updates in an epoch, it builds that.
+        rate_setting: A saved setting which suggests that the loop sets the learning rate by hand.
+        epochs_done: The number of finished epochs, if it is known that one has just ended.
+        build_scheduler: Builds the scheduler from an optimizer and the length of an epoch. It is
+            for a loop that saves only the scheduler's settings, and saves before it steps the
+            scheduler.
     """
 
     origin: str = "the loop's settings"
@@ -124,18 +125,18 @@ class SavedWeights:
     """The tensors of a model's state dict.
 
     Attributes:
-        tensors: By name. A tied one is the same object under each of its names.
+        tensors: The tensors by name. A tied tensor is the same object under each of its names.
         ordered: Whether they are in the model's order.
-        loses_ties: Whether the format stores a tied tensor once for each name.
-        homes: For each name, the state dict that it is from. Those are in no known order.
+        loses_ties: Whether the format stores a separate copy of a tied tensor for each name.
+        homes: The state dict that each name comes from. The order of the state dicts is unknown.
         choices: The keys that `weights=` may name.
-        build_model: Given the notes, it returns the model without its values, or None.
+        build_model: Takes the notes, and returns the model without its values, or None.
         model_origin: What that model is built from, for messages.
-        decay_rules: Given the parameters, it yields each set of names that the loop may have put
-            in a second group, without decay.
-        on_base: If the tensors are only adapters: given the weights of the model that they were
-            put on, it returns those of the whole model.
-        factors: The factor on each low-rank adapter's output, by the adapter's second matrix.
+        decay_rules: Takes the parameters, and yields each set of names that the loop may have put
+            in a second group without weight decay.
+        on_base: Set if the tensors are only adapters. It takes the weights of the base model, and
+            returns the weights of the whole model.
+        factors: The factor on the output of each low-rank adapter, by its second matrix.
     """
 
     tensors: Mapping[str, Tensor]
@@ -155,8 +156,8 @@ class SavedAverage:
     """A running average of the weights.
 
     Attributes:
-        origin: Where it is from, for messages.
-        tensors: By name.
+        origin: Where it comes from, for messages.
+        tensors: The averaged weights, by name.
         samples: How many samples it holds, if that was counted.
         settings: How it is updated, if that is known.
     """
@@ -169,16 +170,16 @@ class SavedAverage:
 
 @dataclasses.dataclass(frozen=True)
 class SavedRun:
-    """What files or live objects hold.
+    """The contents of a checkpoint or of live objects.
 
     Attributes:
-        format: What wrote the files.
-        weights: The tensors that files hold, or all that a live model tells about its own.
+        format: The name of the format.
+        weights: The tensors in the files, or the full description of a live model's weights.
         optimizers: The optimizers.
-        schedulers: The state dicts of schedulers, by key.
+        schedulers: The state dicts of the schedulers, by key.
         scaling: The state of a `GradScaler`.
         loop: What is known about the training loop.
-        notes: What was read and what was left behind.
+        notes: Notes on what was read and what was not.
         kinds: The optimizers' records in `bridges.sources`, if their classes are known.
         average: The average of the weights.
     """
@@ -196,13 +197,13 @@ class SavedRun:
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """Where a run stands.
+    """How far a run has advanced.
 
     Attributes:
-        updates: The updates so far.
-        step: Where the schedules stand. It is `updates`, unless they count micro-batches.
-        every: The steps between two steps of the scheduler.
-        speed: The steps of the scheduler in one step.
+        updates: The number of updates so far.
+        step: The step of the schedules. It equals `updates`, unless they count micro-batches.
+        every: The number of steps between two scheduler steps.
+        speed: The number of scheduler steps in one step.
     """
 
     updates: int
@@ -211,25 +212,25 @@ class Progress:
     speed: int = 1
 
     def scheduler_steps(self, step: int) -> int:
-        """How often the scheduler has stepped by `step`."""
+        """Returns how often the scheduler has stepped when the run is at `step`."""
         return step // self.every * self.speed
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchGroup:
-    """One of torch's groups, in jaxoptim's terms.
+    """A torch parameter group, in jaxoptim's terms.
 
     Attributes:
         label: Its name as a tower.
         entry: Its optimizer.
-        arguments: That optimizer's arguments, with a schedule for each that will change.
+        arguments: That optimizer's arguments, with a schedule for each one that will change.
         slots: For each weight that it trains, the slots under jaxoptim's names. A list of tensors
             fills the first axis of its slot.
         shared: The slots that belong to all of those weights together.
         plateau: The settings of its `ReduceLROnPlateau`.
-        patience: What that scheduler remembers.
+        patience: The state of that scheduler.
         lookahead: The settings of a lookahead around it.
-        calls: The updates that its wrapper has counted.
+        calls: The number of updates that its wrapper has counted.
     """
 
     label: str
@@ -245,7 +246,7 @@ class TorchGroup:
 
 @dataclasses.dataclass(frozen=True)
 class TorchRun:
-    """A run with nothing left open.
+    """A run in which everything is determined.
 
     Attributes:
         weights: The parameters and buffers.
@@ -253,13 +254,13 @@ class TorchRun:
         masters: Float32 copies of half-precision weights.
         slow: The slow weights of a lookahead.
         scaling: The loss scale.
-        progress: Where the run stands.
+        progress: How far the run has advanced.
         settings: The fields of its `Recipe` other than the groups.
         recipe: The user's own recipe, which must agree with the groups.
-        has_settings: Whether the groups' arguments were saved, and are not the recipe's own.
+        has_settings: Whether the groups' arguments come from the checkpoint, not from the recipe.
         notes: What was read, inferred and assumed.
-        average: The running average of each weight, if one goes on.
-        samples: How many samples that holds.
+        average: The running average of each weight, if the run continues one.
+        samples: The number of samples in that average.
     """
 
     weights: Sequence[Weight]

@@ -1,4 +1,4 @@
-"""A tensor that is read only when it is needed, and the copies between torch, NumPy and JAX."""
+"""Lazy tensors, and the functions that copy data between torch, NumPy and JAX."""
 
 import contextlib
 import contextvars
@@ -22,8 +22,8 @@ Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[slice, ...] | EllipsisType
 Box: TypeAlias = tuple[range, ...]
 
-_ALIGNMENT = 64  # XLA's CPU back end adopts a buffer that is aligned so, and copies any other.
-_BAND = 2**20  # The entries that are compared at once.
+_ALIGNMENT = 64  # XLA's CPU back end reuses a buffer with this alignment, and copies any other.
+_BAND = 2**20  # The number of entries that are compared at once.
 _BORROWING = contextvars.ContextVar("borrowing", default=False)
 _NUMPY_DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
 
@@ -33,7 +33,7 @@ class Reader(Protocol):
 
 
 class Span(NamedTuple):
-    """The bytes of a storage that a tensor lies in."""
+    """The range of bytes that a tensor occupies in a storage."""
 
     storage: Hashable
     start: int
@@ -47,8 +47,8 @@ class Tensor:
     Attributes:
         shape: Its shape.
         dtype: Its dtype.
-        read: Gives all of it, or a block, as an array that must not be written to.
-        span: Where it lies, if other tensors may lie there too.
+        read: Returns the whole tensor or a block of it, as an array that must not be changed.
+        span: Its bytes in a storage, if other tensors may share that storage.
     """
 
     shape: Shape
@@ -70,11 +70,11 @@ class Tensor:
         return jnp.issubdtype(self.dtype, jnp.inexact)
 
     def item(self) -> Any:
-        """Its one entry as a Python number."""
+        """Returns the only entry as a Python number."""
         return self.read().item()
 
     def first(self, count: int = 1) -> Array:
-        """Up to `count` entries from the start of its first row."""
+        """Returns up to `count` entries from the start of the first row."""
         row = (*[slice(1)] * (self.ndim - 1), slice(count))
         return self.read(row if self.ndim else ...).reshape(-1)
 
@@ -93,7 +93,7 @@ class Tensor:
         return Tensor(shape, self.dtype, lambda index=...: self.read().reshape(shape)[index])
 
     def piece(self, start: int, shape: Shape) -> "Tensor":
-        """A tensor of this shape, from the entries of a vector that begin at `start`."""
+        """Returns a tensor of this shape, made from this vector's entries from `start` on."""
 
         def read(index: Index = ...) -> Array:
             rows, *rest = box_of(index, shape) or (range(1),)
@@ -108,25 +108,25 @@ class Tensor:
 
 
 def box_of(index: Index | None, shape: Shape) -> Box:
-    """The range of each axis that an index selects. Its slices must have no step."""
+    """Returns the range that an index selects on each axis. Its slices must have no step."""
     slices = index if isinstance(index, tuple) else ()
     slices = (*slices, *[slice(None)] * (len(shape) - len(slices)))
     return tuple(range(length)[part] for length, part in zip(shape, slices, strict=True))
 
 
 def within(part: Sequence[range], whole: Sequence[range]) -> tuple[slice, ...]:
-    """The index of a box in an array that holds a larger box."""
+    """Returns the index of the box `part` in an array that holds the larger box `whole`."""
     pairs = zip(part, whole, strict=True)
     return tuple(slice(own.start - outer.start, own.stop - outer.start) for own, outer in pairs)
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether it is one of torch's tensors, or a `Tensor`."""
+    """Whether the value is a torch tensor or a `Tensor`."""
     return isinstance(value, Tensor | torch.Tensor)
 
 
 def as_tensor(value: Any) -> Tensor:
-    """One of torch's tensors, an array or a number as a `Tensor`, without a copy."""
+    """Wraps a torch tensor, an array or a number in a `Tensor`, without a copy."""
     if isinstance(value, Tensor):
         return value
     if not isinstance(value, torch.Tensor):
@@ -139,14 +139,15 @@ def as_tensor(value: Any) -> Tensor:
         return Tensor(shape, dtype, lambda index=...: to_numpy(value.detach()[index]), _span(value))
     whole: Callable[[], Array] = functools.partial(to_numpy, value)
     if hasattr(value, "full_tensor"):
-        # All ranks gather a DTensor together, so it happens once, whichever blocks each reads.
+        # All ranks must gather a DTensor together. So gather it only once, even if the ranks read
+        # different blocks.
         whole = functools.cache(whole)
     return Tensor(shape, dtype, lambda index=...: whole()[index])
 
 
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
-    """NumPy's dtype for one of torch's, or None if tensors of it cannot be carried over."""
+    """Returns the NumPy dtype for a torch dtype, or None if the bridge does not support it."""
     name = str(dtype).removeprefix("torch.")
     return jnp.dtype(name) if name == "bfloat16" or name in _NUMPY_DTYPES else None
 
@@ -160,7 +161,7 @@ def _span(tensor: torch.Tensor) -> Span | None:
 
 
 def plain(value: Any) -> Any:
-    """A setting or a count as Python numbers, with a tuple for any sequence."""
+    """Converts a setting or a count to Python numbers. Any sequence becomes a tuple."""
     if is_tensor(value) or isinstance(value, np.ndarray | np.generic):
         array = to_numpy(value)
         return array.item() if array.size == 1 else plain(array.tolist())
@@ -170,7 +171,7 @@ def plain(value: Any) -> Any:
 
 
 def to_numpy(value: Any) -> Array:
-    """A tensor or number as a NumPy array, which may share the tensor's memory."""
+    """Converts a tensor or a number to a NumPy array, which may share the tensor's memory."""
     if isinstance(value, Tensor):
         return value.read()
     if not isinstance(value, torch.Tensor):
@@ -179,7 +180,7 @@ def to_numpy(value: Any) -> Array:
     if hasattr(tensor, "full_tensor"):  # A DTensor. Each rank must make this call.
         tensor = tensor.full_tensor()
     tensor = tensor.cpu().to_dense().resolve_conj().resolve_neg()
-    if tensor.dtype == torch.bfloat16:  # NumPy has no such type of its own.
+    if tensor.dtype == torch.bfloat16:  # NumPy has no built-in bfloat16.
         return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
     try:
         return tensor.numpy()
@@ -195,7 +196,7 @@ def _unsupported(tensor: torch.Tensor) -> MigrationError:
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    """A CPU tensor that shares the memory of an array, if that is writable."""
+    """Converts an array to a CPU tensor. They share memory if the array is writable."""
     array = np.require(array, requirements="W")
     if array.dtype == jnp.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -204,7 +205,7 @@ def to_tensor(array: Array) -> torch.Tensor:
 
 @contextlib.contextmanager
 def borrowing() -> Iterator[None]:
-    """Lets `to_jax` share memory with tensors that nothing will write to, such as a mapped file."""
+    """Lets `to_jax` skip its copy. Use it for tensors that never change, as in a mapped file."""
     token = _BORROWING.set(True)
     try:
         yield
@@ -219,26 +220,26 @@ def to_jax(
     shape: Shape | None = None,
     name: str = "",
 ) -> jax.Array:
-    """`array` on the device, reshaped if need be, by way of one copy on the host.
+    """Copies `array` once on the host, reshapes it if needed, and puts it on the device.
 
-    The copy is needed, since on a CPU JAX would share torch's memory.
+    Without the copy, JAX would share torch's memory on a CPU.
     """
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype if dtype is None else dtype))
     host = array
     if not (_BORROWING.get() and array.dtype == dtype and array.flags.c_contiguous):
         copy_exactly(host := _aligned_empty(array.shape, dtype), array, name)
-    # Waiting keeps host copies from piling up behind a slow transfer.
+    # Wait, so that host copies do not accumulate during a slow transfer.
     return put(host if shape is None else host.reshape(shape), sharding).block_until_ready()
 
 
 def copy_exactly(target: Array, array: Array, name: str) -> None:
-    """Copies `array` into `target`. Floats may be rounded to other floats, but nothing else."""
+    """Copies `array` into `target`. Floats may be rounded, but any other change is an error."""
     with np.errstate(invalid="ignore"):
         np.copyto(target, array, casting="unsafe")
     dtypes = array.dtype, target.dtype
     if dtypes[0] == dtypes[1] or all(jnp.issubdtype(dtype, jnp.inexact) for dtype in dtypes):
         return
-    # Casting back would undo a wrap between signed and unsigned, so signs are compared too.
+    # Casting back would hide an overflow between signed and unsigned types, so compare signs too.
     if (
         changed := array[(target.astype(array.dtype) != array) | ((target < 0) != (array < 0))]
     ).size:

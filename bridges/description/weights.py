@@ -1,4 +1,4 @@
-"""The weights of a torch model, with their names and the layers that hold them."""
+"""The weights of a torch model, with their names and layers."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ class Use(NamedTuple):
 
     Attributes:
         name: The name.
-        module: The torch layer that holds it there, or None if only a file tells of it.
+        module: The torch layer that holds it there, or None if the name comes from a file.
     """
 
     name: str
@@ -20,15 +20,15 @@ class Use(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Weight:
-    """A parameter or buffer. A tied one has several uses, and goes by the name of the first.
+    """A parameter or buffer. A tied weight has several uses, and its name is that of the first.
 
     Attributes:
         tensor: Its values.
         uses: Its names.
-        is_buffer: Whether it is no parameter.
+        is_buffer: Whether it is a buffer.
         is_frozen: Whether it is a parameter that gets no gradient.
         live: The model's own tensor, if there is a model.
-        factor: For the second matrix of a low-rank adapter, what its output is multiplied by.
+        factor: For the second matrix of a low-rank adapter, the factor on the adapter's output.
     """
 
     tensor: Tensor
@@ -48,5 +48,8 @@ class Weight:
 
     @property
     def is_trainable(self) -> bool:
-        """Whether it surely is. A file does not show which tensors are parameters."""
+        """Whether it is known to be trainable.
+
+        A file does not show which tensors are parameters.
+        """
         return self.live is not None and not self.is_buffer and not self.is_frozen

@@ -1,6 +1,6 @@
-"""From files or live objects to a `SavedRun`.
+"""Reads files or live objects into a `SavedRun`.
 
-A format is one file with `matches(files)` and `read(files, weights)`, and one entry in `FORMATS`.
+Each format is one file with `matches(files)` and `read(files, weights)`, and an entry in `FORMATS`.
 """
 
 from collections.abc import Sequence
@@ -30,9 +30,9 @@ FORMATS = (
     timm,
     torch_save,
 )
-"""The first that matches reads the files."""
+"""The first format that matches reads the files."""
 
 
 def read_files(files: Files, weights: str | Sequence[str] | None = None) -> SavedRun:
-    """What the files hold. `weights` names the keys of the trained weights, if the user did."""
+    """Reads the files. `weights` has the keys of the trained weights, if the user gave them."""
     return next(each for each in FORMATS if each.matches(files)).read(files, weights)

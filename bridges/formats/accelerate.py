@@ -29,7 +29,7 @@ def read(files: Files, weights: str | Sequence[str] | None) -> SavedRun:
     notes = [*saved.notes, Note(f"The number of processes that saved it is {count}.")]
     if registered := list(filter(_REGISTERED.fullmatch, names)):
         text = f"Left behind: {listing(registered)}, which the loop registered for checkpointing."
-        remedy = "If one is a scheduler, pass its file beside the folder."
+        remedy = "If one of them is a scheduler, pass its file together with the folder."
         notes.append(Note(text, remedy, Level.ASSUMPTION))
     return dataclasses.replace(saved, loop=loop, notes=notes)
 

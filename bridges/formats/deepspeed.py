@@ -22,7 +22,7 @@ from jaxoptim.core.errors import MigrationError, listing
 _FILE = re.compile(r"(?:bf16_)?(?:zero_pp_rank_(\d+)_?)?mp_rank_00_(model|optim)_states\.pt")
 _SPLIT_MODEL = re.compile(r".*mp_rank_(?!00)\d+_.*|(layer|expp_rank)_\d+.*_states\.pt")
 _MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
-_BESIDE = ("scheduler.pt", "scheduler.bin")  # Where a loop keeps a scheduler that the engine lacks.
+_BESIDE = ("scheduler.pt", "scheduler.bin")  # Files of a scheduler that the engine does not own.
 
 
 def matches(files: Files) -> bool:
@@ -73,10 +73,10 @@ def _rank_of(path: AnyPath) -> str | None:
 
 
 def _save_in(files: Files) -> AnyPath:
-    """The folder with the ranks' files: the one given, the one that `latest` names, or the only."""
+    """Finds the folder with the ranks' files: the given one, the `latest` one, or the only one."""
     top, *others = files.paths
     if others or not top.is_dir():
-        raise MigrationError("DeepSpeed's files are read together. Pass their folder alone.")
+        raise MigrationError("DeepSpeed's files must be read together. Pass only their folder.")
     if _is_save(top):
         return top
     saves = [child for child in sorted(top.iterdir(), key=str) if _is_save(child)]
@@ -101,8 +101,8 @@ def _of_ranks(
     if missing := [rank for rank in range(count) if rank not in found]:
         ranks = ", ".join(f"rank {rank}" for rank in missing)
         raise MigrationError(
-            f"{folder.name} lacks the file *_{kind}_states.pt of {ranks}. Each rank writes its own "
-            "share, so copy the files from all machines into this folder."
+            f"{folder.name} lacks the file *_{kind}_states.pt of {ranks}. Each rank writes its "
+            "own part, so copy the files from all machines into this folder."
         )
     return [found[rank] for rank in range(count)]
 
@@ -110,11 +110,11 @@ def _of_ranks(
 def _read_zero(
     folder: AnyPath, engine: Mapping[str, Any], found: Mapping[str, Mapping[int, AnyPath]]
 ) -> tuple[SavedRun, Mapping[str, Any]]:
-    """The run, and the state of the first rank's optimizer."""
+    """Returns the run, and the optimizer state of the first rank."""
     is_stage_3 = _rank_of(found["model"][0]) is not None
     states = {rank: _zero_state(file) for rank, file in found["optim"].items()}
     tensors = {n: as_tensor(t) for n, t in engine["module"].items() if is_tensor(t)}
-    if not states and not is_stage_3:  # Its weights are whole, and can be taken alone.
+    if not states and not is_stage_3:  # The weights are complete, so they can still be loaded.
         return SavedRun("DeepSpeed ZeRO", _weights(tensors, engine), []), {}
     counts = [plain(state["partition_count"]) for state in states.values()]
     count = max(n for each in counts or [engine["dp_world_size"]] for n in _as_tuple(each))
@@ -149,7 +149,7 @@ def _cast(master: Tensor, like: Tensor) -> Tensor:
 
 
 def _frozen(files: Sequence[AnyPath], engine: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Stage 3 keeps its share of each frozen parameter in a rank's model file."""
+    """Reads the frozen parameters. At stage 3, each rank's model file has a part of each."""
     shapes, found = engine.get("frozen_param_shapes") or {}, dict[str, Tensor]()
     ranks = [read_file(file).content["frozen_param_fragments"] for file in files] if shapes else []
     for name, shape in shapes.items():
@@ -167,7 +167,7 @@ def _weights(tensors: Mapping[str, Tensor], engine: Mapping[str, Any]) -> SavedW
 class _Shards:
     """The optimizer's state on each rank, which has one flat vector for each entry of `shapes`.
 
-    That is one for each group, unless stage 3 has cut a large group into several.
+    There is one vector for each group, unless stage 3 has split a large group into several.
     """
 
     ranks: Sequence[Mapping[str, Any]]
@@ -182,8 +182,8 @@ class _Shards:
         key = "optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"
         if isinstance(self.ranks[0][key], list):
             raise MigrationError(
-                "It was saved with elastic_checkpoint, which leaves out the optimizer's settings. "
-                "Load it in DeepSpeed, and save it again without that."
+                "It was saved with elastic_checkpoint, which leaves out the optimizer's "
+                "settings. Load it in DeepSpeed, and save it again without that option."
             )
         saved = [read_optimizer(key, rank[key], {}) for rank in self.ranks]
         flats = zip(*(each.all_states for each in saved), strict=True)
@@ -199,12 +199,12 @@ class _Shards:
         )
 
     def _slots(self, index: int, states: Sequence[Slots]) -> dict[str, Slots]:
-        """The slots of each parameter in a flat vector, from each rank's state for that vector."""
+        """Splits the ranks' state for one flat vector into the slots of each parameter."""
         counts = [plain(state.get("step")) for state in states]
         if odd := [rank for rank, count in enumerate(counts) if count != counts[0]]:
             raise MigrationError(
-                f"The file of rank {odd[0]} is at step {counts[odd[0]]}, and that of rank 0 at "
-                f"step {counts[0]}. Use the files of one save."
+                f"The file of rank {odd[0]} is at step {counts[odd[0]]}, but the file of rank 0 "
+                f"is at step {counts[0]}. Use the files of one save."
             )
         flat = [key for key, value in states[0].items() if is_tensor(value) and value.ndim]
         parts = {key: self._split(index, [s[key] for s in states]) for key in flat if key != "step"}

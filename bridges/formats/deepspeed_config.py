@@ -1,4 +1,4 @@
-"""What a DeepSpeed checkpoint tells about its loop, mostly through the config that it holds."""
+"""Reads the training loop's settings from a DeepSpeed checkpoint, mostly from its config."""
 
 import dataclasses
 import re
@@ -18,8 +18,8 @@ _LAST_UNCLIPPED, _FIRST_CLIPPED = (0, 19, 1), (0, 20, 3)
 
 
 def with_config(saved: SavedRun, engine: Mapping[str, Any], zero: Mapping[str, Any]) -> SavedRun:
-    """`saved` with the loop's settings, from the engine's state and that of ZeRO's optimizer."""
-    config = fields(engine.get("ds_config"))  # It is a mere path if the engine was given one.
+    """Adds the loop's settings to `saved`, from the states of the engine and ZeRO's optimizer."""
+    config = fields(engine.get("ds_config"))  # If the engine got a path, only the path is saved.
     arguments = _arguments(config, engine, zero)
     unsaved = {
         key: Note(
@@ -35,9 +35,9 @@ def with_config(saved: SavedRun, engine: Mapping[str, Any], zero: Mapping[str, A
     }
     if config and "max_norm" not in arguments:
         unsaved["max_norm"] = Note(
-            "DeepSpeed's config has no gradient_clipping, whose default went from none to 1.0 "
-            f"around its release {engine['ds_version']}.",
-            "Pass 1.0 as {max_norm} if that release clips, and else infinity.",
+            "DeepSpeed's config has no gradient_clipping. Its default changed from none to 1.0 "
+            f"near the release that saved this run, {engine['ds_version']}.",
+            "Pass 1.0 as {max_norm} if that release clips, and otherwise infinity.",
             Level.WARNING,
         )
     updates = int(engine["global_steps"]) - int(engine.get("skipped_steps", 0))
@@ -74,7 +74,7 @@ def _arguments(
 
 
 def _with_class(saved: SavedOptimizer, section: Mapping[str, Any]) -> SavedOptimizer:
-    """The optimizer with the class that the config names, where its keys would not show that."""
+    """Gives the optimizer the class that the config names, if its keys do not show the class."""
     name = str(section.get("type", ""))
     if _UNSUPPORTED.fullmatch(name.lower()):
         return dataclasses.replace(saved, class_path=f"deepspeed.{name}")
@@ -92,7 +92,7 @@ def _scaling(scaler: Mapping[str, Any], notes: list[Note]) -> Scaling | None:
     if scaler["delayed_shift"] > 1:
         text = (
             f"DeepSpeed lowers its loss scale after {scaler['delayed_shift']} overflows. Here it "
-            "is lowered after each, so other steps may be skipped."
+            "is lowered after each overflow, so different steps may be skipped."
         )
         notes.append(Note(text, level=Level.ASSUMPTION))
     window, factor = int(scaler["scale_window"]), float(scaler["scale_factor"])
@@ -103,7 +103,7 @@ def _scaling(scaler: Mapping[str, Any], notes: list[Note]) -> Scaling | None:
 
 
 def _with_scheduler(saved: SavedRun, config: Mapping[str, Any]) -> SavedRun:
-    """`saved` with the config's scheduler, whose state is only its position."""
+    """Adds the config's scheduler to `saved`. The scheduler's state has only its position."""
     section, (optimizer,) = fields(config.get("scheduler")), saved.optimizers
     name, arguments = section.get("type"), fields(section.get("params"))
     key, state = next(iter(saved.schedulers.items()), ("", {}))
@@ -113,7 +113,8 @@ def _with_scheduler(saved: SavedRun, config: Mapping[str, Any]) -> SavedRun:
     position, groups = state["last_batch_iteration"] + 1, []
     first = fields(fields(config.get("optimizer")).get("params")).get("lr", 0.0)
     for index, group in enumerate(optimizer.groups):
-        # The rate before the scheduler took over is not saved, but the rate now is linear in it.
+        # The initial rate is not saved. The current rate is a linear function of it, so solve for
+        # it.
         low, high = (deepspeed.schedule_of(name, arguments, index, lr)(position) for lr in (0, 1))
         start = first if low == high else (plain(group["lr"]) - low) / (high - low)
         groups.append({**group, "initial_lr": float(f"{start:.12g}")})

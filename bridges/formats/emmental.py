@@ -1,4 +1,4 @@
-"""Emmental's checkpoint: three files side by side, any one of which stands for all."""
+"""Emmental's checkpoint, which is three files in one folder. The user may pass any of them."""
 
 import re
 from collections.abc import Sequence

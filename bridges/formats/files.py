@@ -29,7 +29,7 @@ class Files:
 
     @classmethod
     def at(cls, path: Paths) -> "Files":
-        """The files at one path or several."""
+        """Returns the files at one path or at several."""
         paths = [path] if isinstance(path, str | os.PathLike) else path
         is_list = isinstance(paths, Sequence) and not isinstance(path, Mapping)
         if not (is_list and paths and all(isinstance(p, str | os.PathLike) for p in paths)):
@@ -43,7 +43,7 @@ class Files:
         return ", ".join(map(str, self.paths))
 
     def folder_with(self, *names: str) -> AnyPath | None:
-        """The first of the folders that holds a file of one of these names."""
+        """Returns the first folder that contains a file with one of these names."""
         folders = (path for path in self.paths if path.is_dir())
         return next((f for f in folders if any((f / name).exists() for name in names)), None)
 
@@ -65,7 +65,7 @@ def _members(path: AnyPath) -> list[AnyPath]:
         if not _NOT_STATE.match(entry.name)
         and (is_distributed(entry) if entry.is_dir() else entry.name.endswith(_SUFFIXES))
     ]
-    if is_distributed(path):  # Loops save what is not sharded in a file beside the shards.
+    if is_distributed(path):  # Loops save the unsharded parts in a file next to the shards.
         return [path, *(file for file in files if not file.is_dir())]
     if any(file.name.startswith("model.safetensors") for file in files):
         files = [file for file in files if not file.name.startswith("pytorch_model.bin")]

@@ -1,4 +1,4 @@
-"""The weights and optimizers in a loop's folder, whichever engine wrote them."""
+"""Reads the weights and optimizers in a training loop's folder, with or without DeepSpeed."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from bridges.formats.files import Files
 
 
 def read_contents(files: Files, weights: str | Sequence[str] | None, loop: str) -> SavedRun:
-    """The run without the settings of the loop, which has the name `loop`."""
+    """Reads the run without the loop's settings. `loop` is the loop's name."""
     if deepspeed.matches(files):
         saved = deepspeed.read(files, weights)
         saved = dataclasses.replace(saved, format=f"{loop} with {saved.format}")

@@ -1,4 +1,4 @@
-"""The weights of a live torch model."""
+"""Reads the weights of a live torch model."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,9 +15,9 @@ from jaxoptim.core.errors import MigrationError
 def read_model(
     model: nn.Module, values: Callable[[str, torch.Tensor], Tensor] | None = None
 ) -> list[Weight]:
-    """The model's parameters and persistent buffers, each once.
+    """Returns the model's parameters and persistent buffers, each once.
 
-    `values` gives the tensor that stands in for one of the model's own, which has a name.
+    `values` takes the name and the tensor of a weight, and returns the values to use instead.
     """
     if not isinstance(model, nn.Module):
         raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
@@ -48,7 +48,7 @@ def _own(name: str, tensor: torch.Tensor) -> Tensor:
 
 
 def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Every path to a module, without the levels that wrappers add."""
+    """Yields every module with its path, without the levels that wrappers add."""
     yield prefix, module
     is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     for name, child in module._modules.items():

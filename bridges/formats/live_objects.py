@@ -1,4 +1,4 @@
-"""A live model, with its optimizers, schedulers and scaler."""
+"""Reads a live model, with its optimizers, schedulers and scaler."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ _LEFT_BEHIND = "That code is left behind. If it changes the step, do the same in
 
 
 def read_objects(model: Any, optimizer: Any, scheduler: Any, scaler: Any) -> SavedRun:
-    """What the objects hold. They stay as they are."""
+    """Reads the objects without changing them."""
     weights = read_model(model)
     parts, schedulers, speed = pair_up(optimizer, scheduler)
     names = {id(weight.live): weight.name for weight in weights if not weight.is_buffer}
@@ -44,28 +44,33 @@ def read_objects(model: Any, optimizer: Any, scheduler: Any, scaler: Any) -> Sav
 
 
 def read_average(given: Any) -> tuple[SavedAverage | None, Any]:
-    """The average in an object, or in a pair of one and its settings; and those settings."""
+    """Reads the average in an object or in an (object, settings) pair.
+
+    Also returns the settings.
+    """
     if given is None or given is False:
         return None, None
     holder, settings = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     parts, name = averager_of(holder), type(holder).__name__
     if settings is None and parts.settings is None:
         text = f"This {name} does not show how its average is updated."
-        raise Question(text, "Pass as {average} a pair of it and its decay, or a jaxoptim.Average.")
+        raise Question(
+            text, "As {average}, pass a pair of this object and its decay or a jaxoptim.Average."
+        )
     tensors = {use.name: w.tensor for w in read_model(parts.module) for use in w.uses}
     samples = None if parts.samples is None else int(parts.samples)
     return SavedAverage(name, tensors, samples, parts.settings), settings
 
 
 def as_list(objects: Any) -> list[Any]:
-    """One object, several, or none (None or False) as a list."""
+    """Returns one object or several as a list. None and False give an empty list."""
     if objects is None or objects is False:
         return []
     return list(objects) if isinstance(objects, list | tuple) else [objects]
 
 
 def pair_up(optimizer: Any, scheduler: Any) -> tuple[list[Unwrapped], list[list[Any]], int]:
-    """Each optimizer, its own schedulers, and how often their wrappers step those in an update."""
+    """Returns the optimizers, the schedulers of each, and the scheduler steps per update."""
     parts = [unwrap(each) for each in as_list(optimizer)]
     if as_list(scheduler) and not parts:
         raise MigrationError("There is a scheduler but no optimizer. Pass both, or neither.")
@@ -89,7 +94,7 @@ def _is_same_optimizer(other: Any, parts: Unwrapped) -> bool:
 
 
 def scaling_of(scaler: Any) -> Scaling | None:
-    """Where a `torch.amp.GradScaler` stands. One that is disabled scales nothing."""
+    """Reads the state of a `torch.amp.GradScaler`. Returns None if it is disabled."""
     if not isinstance(scaler, torch.amp.GradScaler | None):
         raise MigrationError(f"scaler is a {type(scaler).__name__}. Pass a torch.amp.GradScaler.")
     return read_scaler(state) if scaler and (state := scaler.state_dict()) else None
@@ -101,14 +106,14 @@ def _optimizer(
     for index, group in enumerate(parts.groups):
         for param in (param for param in group["params"] if id(param) not in names):
             raise MigrationError(
-                f"group{index} holds a tensor of shape {tuple(param.shape)} that is no parameter "
-                "of the model. Pass the model that the optimizer was built on; "
-                "torch.nn.ModuleDict joins several."
+                f"group{index} holds a tensor of shape {tuple(param.shape)} that is not a "
+                "parameter of the model. Pass the model that the optimizer was built on. For "
+                "several models, combine them in a torch.nn.ModuleDict."
             )
     return SavedOptimizer(
         type(parts.objects[-1]).__name__,
         [{key: group[key] for key in group if key != "params"} for group in parts.groups],
-        # `state` is a defaultdict, which a look-up by [] would add to.
+        # `state` is a defaultdict, so a look-up with [] would add an entry.
         [[lazy_slots(parts.state.get(p, {})) for p in group["params"]] for group in parts.groups],
         [[names[id(param)] for param in group["params"]] for group in parts.groups],
         outside=parts.kind.read_outside(parts.objects[0]),
@@ -125,17 +130,17 @@ def _class_notes(parts: Sequence[Unwrapped]) -> Iterator[Note]:
     for each in parts:
         kind, entry = type(each.objects[0]), each.kind.entry
         if each.origin == "copy":
-            text = f"{kind.__module__}.{kind.__name__} is taken for a copy of {entry.source}'s."
-            yield Note(text, "check_parity shows whether it is one.", Level.ASSUMPTION)
+            text = f"{kind.__module__}.{kind.__name__} is assumed to be a copy of {entry.source}'s."
+            yield Note(text, "Use check_parity to confirm this.", Level.ASSUMPTION)
         if each.origin == "user":
-            text = f"{entry.name} goes on under the rule that was registered for it."
-            yield Note(text, "check_parity shows whether the two agree.")
+            text = f"{entry.name} continues with the rule that was registered for it."
+            yield Note(text, "Use check_parity to confirm that the two agree.")
 
 
 def _code_notes(
     model: torch.nn.Module, weights: Sequence[Weight], parts: Sequence[Unwrapped]
 ) -> Iterator[Note]:
-    """A warning for each kind of hook or patch that can change a step."""
+    """Yields a warning for each kind of hook or patch that can change a step."""
     optimizers = [optimizer for each in parts for optimizer in each.objects]
     own = ("_backward_hooks", "_post_accumulate_grad_hooks", "_backward_pre_hooks")
     around = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -161,7 +166,7 @@ def _code_notes(
 
 def _has_hooks(holder: Any, attributes: Sequence[str]) -> bool:
     hooks = (hook for name in attributes for hook in (getattr(holder, name, None) or {}).values())
-    return any(package_of(hook) != "torch" for hook in hooks)  # torch's own are for its profiler.
+    return any(package_of(hook) != "torch" for hook in hooks)  # torch's hooks only do profiling.
 
 
 def _is_patched(optimizer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Sorts what a file holds into weights, optimizers, schedulers and counts, by its structure."""
+"""Finds the weights, optimizers, schedulers and counts in a file by their structure."""
 
 import dataclasses
 import re
@@ -29,7 +29,7 @@ class Parts:
 
     Attributes:
         tensors: The state dicts of models.
-        loose: Tensors that stand alone.
+        loose: Tensors that are not in a state dict.
         others: Each dict or object that holds no known part.
         rate_settings: The keys of settings that describe a schedule.
         homes: For the `id` of each weight, the state dict that it is in.
@@ -47,7 +47,7 @@ class Parts:
     homes: dict[int, Keys] = dataclasses.field(default_factory=dict)
 
     def add(self, node: Any, keys: Keys) -> None:
-        """Sorts `node`, which stands under `keys`, into the parts."""
+        """Adds the parts in `node`, whose path is `keys`."""
         if is_optimizer(node, keys[-1]):
             self.optimizers[keys] = node
         elif is_scheduler_state(fields(node)):
@@ -72,7 +72,7 @@ class Parts:
                     self.homes |= {id(tensor): (*keys, key) for _, tensor in tensors_in(child)}
 
     def _add_children(self, node: Any, keys: Keys) -> None:
-        # A state dict may have the other parts put right into it: dict(**weights, opt=...).
+        # The other parts may be directly inside the model's state dict: dict(**weights, opt=...).
         own = {key: c for key, c in _children(node) if is_tensor(c) and key not in _STEP_KEYS}
         if any("." in key and could_train(child) for key, child in own.items()):
             self._add_weights(own, keys)
@@ -89,12 +89,12 @@ class Parts:
 
 
 def label(keys: Keys) -> str:
-    """A path of keys as users see it. A lone file's own name is empty."""
+    """Formats a path of keys for users. If there is only one file, its name is empty."""
     return ".".join(filter(None, keys)) or "the whole file"
 
 
 def scheduler_state(node: Any) -> dict[str, Any]:
-    """A scheduler's state dict, with the name of its class if it was pickled whole."""
+    """Returns a scheduler's state dict, with its class name if the whole object was pickled."""
     return fields(node) | ({"class_name": node.class_name} if isinstance(node, Placeholder) else {})
 
 
@@ -103,7 +103,7 @@ def could_train(tensor: Any) -> bool:
 
 
 def is_special_tensor(node: Any) -> bool:
-    """Whether it stands for a tensor that the readers cannot give."""
+    """Whether the node is a placeholder for a tensor that the readers cannot decode."""
     is_object = isinstance(node, Placeholder) and node.arguments is not None
     return is_object and (
         node.name.startswith("torch._utils._rebuild")  # A kind that a later torch has added.
@@ -112,7 +112,7 @@ def is_special_tensor(node: Any) -> bool:
 
 
 def tensors_in(node: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors of a state dict, of nested ones, or of a module that was pickled whole."""
+    """Yields the tensors of a state dict, of nested state dicts, or of a pickled module."""
     if is_tensor(node) or is_special_tensor(node):
         yield name, node
         return
@@ -134,7 +134,7 @@ def _is_module(node: Any) -> bool:
 
 
 def _rate_settings(config: Mapping[Any, Any]) -> list[str]:
-    """The keys that describe a schedule. A config keeps them when a switch turns it off."""
+    """Returns the keys that describe a schedule, unless a switch in the config turns it off."""
     numbers = {str(key): value for key, value in config.items() if isinstance(value, int | float)}
     if any(value is False and _SWITCH.fullmatch(key) for key, value in numbers.items()):
         return []
@@ -142,7 +142,7 @@ def _rate_settings(config: Mapping[Any, Any]) -> list[str]:
 
 
 def _is_table(value: Any) -> bool:
-    """Whether it holds several different numbers."""
+    """Whether the value is a list of several different numbers."""
     rates = plain(value)
     return isinstance(rates, tuple) and len({r for r in rates if isinstance(r, float)}) > 1
 
@@ -168,7 +168,7 @@ def _holds_state(node: Any, depth: int) -> bool:
 
 
 def _is_container(node: Any, depth: int) -> bool:
-    """Whether `node` holds the parts of a checkpoint, rather than being a model's weights."""
+    """Whether `node` contains the parts of a checkpoint, and is not itself a model's weights."""
     if depth >= _DEPTH or _is_module(node):
         return False
     children = _children(node)

@@ -1,4 +1,4 @@
-"""A folder with PEFT's LoRA adapters. It lacks the base model's weights."""
+"""A folder with PEFT's LoRA adapters. It does not contain the base model's weights."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ def read(files: Files, weights: str | Sequence[str] | None) -> SavedRun:
 
 
 def with_adapters(saved: SavedRun, files: Files) -> SavedRun:
-    """`saved` with what the adapters' config tells, if the folder has one."""
+    """Adds the information in the adapters' config to `saved`, if the folder has such a config."""
     if (folder := files.folder_with(_CONFIG)) is None:
         return saved
     assert isinstance(saved.weights, SavedWeights)
@@ -58,17 +58,17 @@ def with_adapters(saved: SavedRun, files: Files) -> SavedRun:
 
 def _notes(config: Mapping[str, Any]) -> Iterator[Note]:
     if rate := config.get("lora_dropout"):
-        text = f"The adapters drop out their inputs at the rate {rate}."
+        text = f"The adapters apply dropout to their inputs, with probability {rate}."
         yield Note(text, "Do that in your model too.", Level.ASSUMPTION)
     if _CHANGES_BASE.match(start := str(config.get("init_lora_weights")).lower()):
         text = f"The adapters were initialized by {start}, which also changed the base weights."
-        yield Note(text, "The base must be those changed weights.", Level.WARNING)
+        yield Note(text, "The base model must have those changed weights.", Level.WARNING)
 
 
 def _factors(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> Iterator[tuple[Tensor, float]]:
-    """alpha / r for each adapter's second matrix, or alpha / √r under rsLoRA."""
+    """Yields each adapter's second matrix with its factor: alpha / r, or alpha / √r for rsLoRA."""
     for name, tensor in tensors.items():
         found = ADAPTED.fullmatch(short_name(name))
         if found and found[2].endswith("_B") and tensor.ndim > 1:
@@ -79,7 +79,7 @@ def _factors(
 
 
 def _ordered(config: Mapping[str, Any], stored: SavedWeights, notes: list[Note]) -> SavedWeights:
-    """The tensors in the model's order, if the base's config.json is where training had it."""
+    """Sorts the tensors into the model's order, if the base's config.json is still at its path."""
     home = config.get("base_model_name_or_path")
     if not home or (model := model_from_config(Path(home), notes)) is None:
         return stored

@@ -1,4 +1,4 @@
-"""The weights of the model that PEFT makes of a base, without PEFT itself."""
+"""Computes the weights of a PEFT model from its base and its adapters, without PEFT."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,20 +14,18 @@ ADAPTED = re.compile(rf"(.*)\.({ADAPTER})(\.weight|\.bias|)")
 """An adapter's saved name: its layer, its kind and its last part."""
 _ORDER = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
 _WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.)")
-_WRONG_BASE = (
-    "Pass the model that the adapters were put on as {base}, or the PEFT model as {model}."
-)
+_WRONG_BASE = "Pass the base model of these adapters as {base}, or the PEFT model as {model}."
 
 
 def short_name(name: str) -> str:
-    """A name as PEFT's own file has it, without the prefix. DeepSpeed saves the live names."""
+    """Returns a name as in PEFT's own file, without the prefix. DeepSpeed saves the live names."""
     return (saved_name(name) if ".default" in name else name).removeprefix(PREFIX)
 
 
 def on_base(
     config: Mapping[str, Any], tensors: Mapping[str, Tensor], base: Sequence[Weight]
 ) -> list[Weight]:
-    """The saved tensors and those of `base`, with the PEFT model's names and in its order."""
+    """Combines the saved tensors with those of `base`, with the PEFT model's names and order."""
     saved = {short_name(name): t for name, t in tensors.items() if ".original_module." not in name}
     # `get_peft_model` changes the base in place, so it may have adapters already.
     base = [weight for weight in base if saved_name(weight.name) == weight.name]
@@ -48,12 +46,12 @@ def on_base(
         found.setdefault(weight, own).uses.append(Use(_live(name, adapters, copies), module))
         for home in (home for home in lineage(name) if last.get(home) == name):
             found |= {each: each for each in added.pop(home)}
-    # A head that the base lacks comes last.
+    # A head that is not in the base comes last.
     return [*found.values(), *(weight for weights in added.values() for weight in weights)]
 
 
 def _adapters(saved: dict[str, Tensor]) -> dict[str, list[Weight]]:
-    """Takes the adapters out of `saved`, and gives each layer's in their order."""
+    """Removes the adapters from `saved`, and returns them in order for each layer."""
     found: dict[str, list[Weight]] = {}
     matches = filter(None, map(ADAPTED.fullmatch, list(saved)))
     for match in sorted(matches, key=lambda each: (_ORDER.index(each[2]), each[3] == ".bias")):
@@ -67,7 +65,7 @@ def _adapters(saved: dict[str, Tensor]) -> dict[str, list[Weight]]:
 def _copies(
     config: Mapping[str, Any], saved: dict[str, Tensor], uses: Mapping[str, tuple[Any, Weight]]
 ) -> dict[str, list[Weight]]:
-    """Takes the trained copies of the `modules_to_save` out of `saved`, and gives each module's."""
+    """Removes the trained copies of `modules_to_save` from `saved`, and returns them by module."""
     found: dict[str, list[Weight]] = {}
     endings, places = tuple(config.get("modules_to_save") or ()), {n: i for i, n in enumerate(uses)}
     for name in sorted(saved, key=lambda n: (places.get(n, 0), n.rpartition(".")[0], "bias" in n)):
@@ -84,7 +82,7 @@ def _bare(name: str) -> str:
 
 
 def _live(name: str, adapted: Collection[str], copied: Collection[str]) -> str:
-    """The name of one of the base's tensors in the PEFT model."""
+    """Returns the name that a tensor of the base has in the PEFT model."""
     if home := next((home for home in lineage(name) if home in copied), None):
         return f"{PREFIX}{home}.original_module{name.removeprefix(home)}"
     home, _, leaf = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""The model that a folder of transformers describes in its config.json."""
+"""Builds the model that the config.json of a transformers folder describes."""
 
 import dataclasses
 import functools
@@ -13,18 +13,18 @@ from bridges.description.runs import SavedWeights
 from bridges.readers.limits import AnyPath, read_json
 
 _CONFIG = "config.json"
-# These settings would have transformers fetch or run something that the file names.
+# These settings would make transformers download or run something that the file names.
 _REACHING_OUT = re.compile(r"auto_map|quantization_config|_?(attn|experts)_implementation.*")
 
 
 def with_config(weights: SavedWeights, folder: AnyPath) -> SavedWeights:
-    """`weights`, with the way to build their model."""
+    """Adds to `weights` a function that builds their model."""
     build = functools.partial(model_from_config, folder)
     return dataclasses.replace(weights, build_model=build, model_origin=_CONFIG)
 
 
 def model_from_config(folder: AnyPath, notes: list[Note]) -> torch.nn.Module | None:
-    """The model of config.json, without values, if the installed transformers has its class."""
+    """Builds the model on the meta device, if transformers is installed and has its class."""
     if not (folder / _CONFIG).exists():
         return None
     if importlib.util.find_spec("transformers") is None:
@@ -41,7 +41,7 @@ def model_from_config(folder: AnyPath, notes: list[Note]) -> torch.nn.Module | N
         config = kind.config_class.from_dict(settings, attn_implementation="eager")
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
             return kind(config)
-    except Exception as error:  # Whatever the library objects to, the names have other sources.
+    except Exception as error:  # Any failure is fine, as the names can be found in other ways.
         text = f"No model was built from config.json: transformers raised {error!r:.120}."
         notes.append(Note(text))
         return None

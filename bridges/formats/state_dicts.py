@@ -1,4 +1,4 @@
-"""The state dicts of an optimizer and of a `GradScaler`, in one form whatever wrote them."""
+"""Reads the state dicts of optimizers and of a `GradScaler` into one common form."""
 
 import dataclasses
 import functools
@@ -28,19 +28,19 @@ def is_scaler(node: Any) -> bool:
 
 
 def read_scaler(state: Mapping[str, Any]) -> Scaling:
-    """Where a `GradScaler` stands."""
+    """Reads the state dict of a `GradScaler`."""
     check_values(state, _SCALER, "The GradScaler", required=_SCALER)
     interval, growth, backoff, scale, clean_steps = (plain(state[key]) for key in _SCALER)
     return Scaling(LossScale(scale, int(interval), growth, backoff), scale, int(clean_steps))
 
 
 def is_optimizer(node: Any, key: str = "") -> bool:
-    """Whether `node`, which stands under `key`, is an optimizer or its state dict."""
+    """Whether `node`, which is saved under `key`, is an optimizer or its state dict."""
     return any(layout.matches(fields(node), key) for layout in _LAYOUTS)
 
 
 def read_optimizer(key: str, node: Any, names: Mapping[int, str]) -> SavedOptimizer:
-    """The optimizer at `key`. One that was pickled whole refers to tensors, named here by `id`."""
+    """Reads the optimizer at `key`. `names` names the tensors of a pickled optimizer by `id`."""
     layout = next(layout for layout in _LAYOUTS if layout.matches(fields(node), key))
     try:
         saved = layout.read(key, fields(node), functools.partial(_read_plain, key, names))
@@ -48,8 +48,8 @@ def read_optimizer(key: str, node: Any, names: Mapping[int, str]) -> SavedOptimi
         raise
     except (TypeError, KeyError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise MigrationError(
-            f"{key!r} is not laid out as an optimizer's state_dict() is ({error!r:.200}). Save it "
-            "again with optimizer.state_dict()."
+            f"{key!r} does not have the structure of an optimizer's state_dict() "
+            f"({error!r:.200}). Save it again with optimizer.state_dict()."
         ) from None
     if isinstance(node, Placeholder):
         return dataclasses.replace(saved, class_path=node.name, unknown={})
@@ -57,7 +57,7 @@ def read_optimizer(key: str, node: Any, names: Mapping[int, str]) -> SavedOptimi
 
 
 def lazy_slots(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A parameter's state with a `Tensor` for each of torch's."""
+    """Returns a parameter's state with each torch tensor wrapped in a `Tensor`."""
 
     def lazy(value: Any) -> Any:
         if isinstance(value, list):
@@ -92,8 +92,8 @@ def _read_plain(key: str, weights: Mapping[int, str], node: Mapping[Any, Any]) -
         for group, ps in zip(groups, members, strict=True)
     ]
     if [len(group) for group in names] != [len(group) for group in members]:
-        raise ValueError("a group has another number of names than of parameters")
-    owner = f"{key!r} is not laid out as an optimizer's state_dict() is"
+        raise ValueError("a group has different numbers of names and parameters")
+    owner = f"{key!r} does not have the structure of an optimizer's state_dict()"
     for counted in (*groups, *state.values()):
         check_values(counted, {"step": int}, owner)
     return SavedOptimizer(
@@ -110,7 +110,7 @@ def _label(param: Any) -> str:
 
 
 def _setting(value: Any) -> Any:
-    """`value` with each tensor of several numbers as a tuple, or a placeholder if it is large."""
+    """Converts each tensor with several entries to a tuple, or to a placeholder if it is large."""
     if isinstance(value, list | tuple):
         return type(value)(map(_setting, value))
     if not is_tensor(value) or math.prod(value.shape) == 1:

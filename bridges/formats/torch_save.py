@@ -1,4 +1,4 @@
-"""Whatever a training loop of one's own wrote with `torch.save`. The other formats build on it."""
+"""Files that a custom training loop wrote with `torch.save`. The other formats build on this."""
 
 import dataclasses
 import re
@@ -39,13 +39,13 @@ def read_documents(
     is_one: bool = False,
     name: str | None = None,
 ) -> SavedRun:
-    """The run in some files, whose parts are found by their structure.
+    """Reads a run from some files, and finds its parts by their structure.
 
     Args:
         documents: The content of each file.
         wanted: The user's `weights=`.
         is_one: Whether the files were found in one folder, which may hold several runs.
-        name: What to call the format.
+        name: The name of the format, for messages.
     """
     parts, stems = Parts(), {file: _stem(file, list(documents)) for file in documents}
     for file, document in documents.items():
@@ -56,7 +56,9 @@ def read_documents(
         raise MigrationError(f"It holds several checkpoints: {listing(sorted(whole))}. Pass one.")
     if len(parts.scalers) > 1:
         keys = listing(map(label, parts.scalers))
-        raise MigrationError(f"It holds the loss scalers {keys}, but a run has one. Save one.")
+        raise MigrationError(
+            f"It holds the loss scalers {keys}, but a run can have only one. Save only one."
+        )
     notes: list[Note] = []
     schedulers = {label(keys): state for keys, state in _schedulers(parts, notes).items()}
     tensors = trained_weights(parts, wanted, notes)
@@ -86,10 +88,12 @@ def read_documents(
     if unknown := [label(keys) for keys in _beside_optimizers(parts, _WRAPPER)]:
         text = (
             f"{listing(unknown)} may be training state that jaxoptim does not know, and was left "
-            "behind. If so, the run leaves its curve."
+            "behind. If it is, the loss will differ from torch's."
         )
         notes.append(
-            Note(text, "{optimizer} takes the weights alone.", Level.WARNING, optimizer=False)
+            Note(
+                text, "To load only the weights, pass {optimizer}.", Level.WARNING, optimizer=False
+            )
         )
     return dataclasses.replace(
         saved, notes=[*_what_was_read(saved, len(tensors), documents), *notes]
@@ -97,7 +101,7 @@ def read_documents(
 
 
 def _beside_optimizers(parts: Parts, pattern: re.Pattern[str]) -> dict[Keys, Any]:
-    """The unknown dicts and objects near an optimizer whose keys match."""
+    """Returns the unknown dicts and objects near an optimizer whose keys match `pattern`."""
     depth = max(map(len, parts.optimizers), default=0)
     found: dict[Keys, Any] = {}
     for keys, node in parts.others.items():
@@ -116,9 +120,9 @@ def _has_numbers(node: Any) -> bool:
 
 
 def _schedulers(parts: Parts, notes: list[Note]) -> dict[Keys, Any]:
-    """The known schedulers, or else whatever state is saved under a scheduler's name."""
+    """Returns the known schedulers, or else any state that is saved under a scheduler's name."""
     found = _beside_optimizers(parts, _SCHEDULER)
-    # A config names its class, which a state dict does not.
+    # A config names its class, but a state dict does not.
     foreign = {k: n for k, n in found.items() if not {"name", "type", "_target_"} & {*fields(n)}}
     parts.rate_settings += [keys for keys in found if keys not in foreign]
     if foreign and parts.schedulers:
@@ -131,7 +135,7 @@ def _optimizer(parts: Parts, keys: Keys, names: Mapping[int, str]) -> SavedOptim
     saved, around = read_optimizer(label(keys), parts.optimizers[keys], names), keys[:-1]
     if len(around) < 2 or not _OPTIMIZER.search(around[-1].lower()):
         return saved
-    # What is saved under an optimizer's name, and holds an optimizer, is a wrapper's state.
+    # If a dict has an optimizer's name and contains an optimizer, it is the state of a wrapper.
     beside = parts.others | parts.loose | parts.steps
     unknown = {k[-1]: v for k, v in beside.items() if k[:-1] == around and _is_state(k[-1], v)}
     return dataclasses.replace(saved, unknown={**saved.unknown, **unknown})
@@ -143,7 +147,7 @@ def _is_state(key: str, node: Any) -> bool:
 
 
 def _stem(file: AnyPath, files: Sequence[AnyPath]) -> str:
-    """What a file's parts are filed under."""
+    """Returns the first key in the paths of a file's parts."""
     if len(files) == 1:
         return ""
     if len({other.name.partition(".")[0] for other in files}) == len(files):
@@ -160,5 +164,10 @@ def _what_was_read(
     files = listing(file.name for file in documents)
     notes = [Note(f"Read from {files} ({saved.format}): {', '.join(parts)}.")]
     if unknown := sorted({name for document in documents.values() for name in document.unknown}):
-        notes.append(Note(f"Objects of {listing(unknown)} were read as inert placeholders."))
+        notes.append(
+            Note(
+                f"Objects of {listing(unknown)} were read as placeholders, without running their "
+                "code."
+            )
+        )
     return notes

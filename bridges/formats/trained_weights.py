@@ -1,4 +1,4 @@
-"""Picks the weights that were trained, among all the tensors of a checkpoint."""
+"""Selects the trained weights among all the tensors of a checkpoint."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from bridges.formats.parts import USUAL_KEYS, Keys, Parts, could_train, label
 from bridges.readers.placeholders import Placeholder
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 
-# What loops call the trained weights when the usual key has an average, and what they call a copy.
+# Usual keys of the trained weights when "model" holds an average, and usual keys of a copy.
 _TRAINED = re.compile(r"current|raw|online|student|(non?|without)_?ema")
 _COPY = re.compile(r"ema|avg|averag|swa|best|target|teacher|shadow|ref|old|prev|init|pretrained")
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg)|averag")
@@ -22,15 +22,15 @@ _PICK = "Pass the key of the one that was trained as {weights}."
 def trained_weights(
     parts: Parts, wanted: str | Sequence[str] | None, notes: list[Note]
 ) -> dict[str, Any]:
-    """The model's tensors by name. Several models are joined, each under its key."""
+    """Returns the model's tensors by name. Several models are joined, each under its key."""
     chosen = _usual(parts, notes) if wanted is None else _wanted(parts, wanted)
     taken = [*chosen, _average_of(parts, chosen)]
     if others := [label(keys) for keys in parts.tensors if keys not in taken]:
         text = f"Left behind: the tensors under {listing(others)}."
-        notes.append(Note(text, "{weights} picks others."))
+        notes.append(Note(text, "To select other tensors, pass {weights}."))
     if len(chosen) > 1:
         text = f"{listing(map(label, chosen))} are joined into one model, each under its key."
-        notes.append(Note(text, "{weights} picks among them."))
+        notes.append(Note(text, "To select only some of them, pass {weights}."))
     prefixes = {k: k[-1].removesuffix("_state_dict") if len(chosen) > 1 else "" for k in chosen}
     if len(set(prefixes.values())) < len(prefixes):
         prefixes = {keys: label(keys) for keys in chosen}
@@ -50,13 +50,13 @@ def trained_weights(
 
 
 def saved_average(parts: Parts, wanted: str | Sequence[str] | None) -> SavedAverage | None:
-    """The average of the trained weights, if the keys show just one."""
+    """Returns the average of the trained weights, if the keys show exactly one."""
     keys = _average_of(parts, _usual(parts, []) if wanted is None else _wanted(parts, wanted))
     return None if keys is None else as_average(label(keys), parts.tensors[keys])
 
 
 def as_average(key: str, tensors: Mapping[str, Any]) -> SavedAverage:
-    """A state dict of averaged weights, which may have `AveragedModel`'s count."""
+    """Reads a state dict of averaged weights, which may include `AveragedModel`'s count."""
     lazy = {name: as_tensor(t) for name, t in tensors.items() if not isinstance(t, Placeholder)}
     count = plain(lazy.pop("n_averaged", None))
     return SavedAverage(repr(key), lazy, count if isinstance(count, int) else None)
@@ -71,7 +71,7 @@ def _average_of(parts: Parts, chosen: Sequence[Keys]) -> Keys | None:
 
 
 def choices(parts: Parts) -> list[str]:
-    """The keys that `weights=` may name."""
+    """Returns the keys that `weights=` may name."""
     loose = [keys for keys, part in parts.loose.items() if could_train(part[""])]
     return [label(keys) for keys in [*parts.tensors, *loose]]
 
@@ -98,9 +98,12 @@ def _usual(parts: Parts, notes: list[Note]) -> list[Keys]:
     for keys in usual:
         for other in (k for k in _copies(parts.tensors, keys) if k not in usual):
             is_clear = other[0] != keys[0] or _COPY.search(_own_keys(other, keys))
-            text = f"{label(keys)!r} was taken as trained, and {label(other)!r} as a copy."
+            text = (
+                f"{label(keys)!r} is assumed to be the trained weights, and {label(other)!r} a "
+                "copy."
+            )
             notes.append(Note(text, _PICK, Level.ASSUMPTION if is_clear else Level.WARNING))
-    # Saved metrics are tensors too, but single numbers.
+    # Saved metrics are tensors too, but they are scalars.
     large = [
         k for k, part in parts.tensors.items() if any(getattr(t, "ndim", 1) for t in part.values())
     ]
@@ -108,14 +111,14 @@ def _usual(parts: Parts, notes: list[Note]) -> list[Keys]:
 
 
 def _copies(tensors: Mapping[Keys, Mapping[str, Any]], keys: Keys) -> list[Keys]:
-    """The other state dicts that have all its names. An average may have a count besides."""
+    """Returns the other state dicts with the same names. An average may also have a count."""
     names = set(map(bare, tensors[keys]))
     others = {other: set(map(bare, tensors[other])) for other in tensors if other != keys}
     return [other for other, own in others.items() if own >= names and len(own - names) <= 1]
 
 
 def _own_keys(keys: Keys, other: Keys) -> str:
-    """The keys that lead to one state dict, and not to the other."""
+    """Returns the keys that are in the path `keys` but not in `other`, as one string."""
     return "_".join(key for key in keys if key not in other).lower()
 
 

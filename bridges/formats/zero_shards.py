@@ -1,4 +1,4 @@
-"""Views of whole parameters over the flat pieces that DeepSpeed's ranks hold. Nothing is copied."""
+"""Presents the flat shards of DeepSpeed's ranks as whole parameters, without a copy."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from jaxoptim.core.errors import MigrationError
 def split_by_group(
     pieces: Sequence[Tensor], shapes: Mapping[str, Shape], gaps: Sequence[int] | None
 ) -> dict[str, Tensor]:
-    """Stages 1 and 2 lay the parameters end to end, with a gap after each, and cut that vector."""
+    """Stages 1 and 2 concatenate the parameters, each followed by a gap, and shard that vector."""
     vector, gaps = _joined(pieces), gaps or [0] * len(shapes)
     sizes = [math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True)]
     # The end is padded so that the ranks' pieces are equal and aligned.
@@ -25,7 +25,7 @@ def split_by_group(
 
 
 def split_by_parameter(pieces: Sequence[Tensor], shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
-    """Stage 3 pads and cuts each parameter on its own, and a rank lays its parts end to end."""
+    """Stage 3 pads and shards each parameter separately. Each rank concatenates its parts."""
     shares = [-(-math.prod(shape) // len(pieces)) for shape in shapes.values()]
     for piece in pieces:
         _check_length(piece.size, sum(shares), sum(shares), shapes)
@@ -39,13 +39,13 @@ def split_by_parameter(pieces: Sequence[Tensor], shapes: Mapping[str, Shape]) ->
 def _check_length(length: int, least: int, most: int, shapes: Mapping[str, Shape]) -> None:
     if not least <= length <= most:
         raise MigrationError(
-            f"The shards of the group of {next(iter(shapes), '')!r} have {length:,} entries, where "
+            f"The shards of the group of {next(iter(shapes), '')!r} have {length:,} entries, but "
             f"its parameters need {least:,}. Use the files of one save, from all of its ranks."
         )
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
-    """Vectors end to end. A read touches only the pieces that it overlaps."""
+    """Concatenates vectors lazily. A read touches only the pieces that it overlaps."""
     *starts, size = itertools.accumulate((piece.size for piece in pieces), initial=0)
 
     def read(index: Index = ...) -> Array:

@@ -1,1 +1,1 @@
-"""Checkpoint files in, plain tensors and dicts out. Nothing in a file is run as code."""
+"""Reads checkpoint files into plain tensors and dicts. No code in a file is run."""

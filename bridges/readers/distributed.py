@@ -1,6 +1,6 @@
 """Reads a `torch.distributed.checkpoint` folder without torch's process groups.
 
-torch's own reader runs the pickle in `.metadata`, so it is of no use here.
+torch's own reader runs the pickle in `.metadata`, so it cannot be used here.
 """
 
 import functools
@@ -34,18 +34,18 @@ FORMAT = "torch.distributed.checkpoint"
 _RANK_METADATA = re.compile(r"__(\d+)\.metadata")
 
 Chunks = dict[Box, Callable[[], Any]]
-"""For each part of a tensor, where it lies in the whole, and a function that opens it."""
+"""Maps the box of each chunk of a tensor to a function that opens the chunk."""
 
 
 def is_distributed(folder: AnyPath) -> bool:
-    """Whether it is the folder of a distributed checkpoint, complete or not."""
+    """Whether the folder is a distributed checkpoint, complete or not."""
     with reading(folder):
         names = [entry.name for entry in folder.iterdir()] if folder.is_dir() else []
     return any(n == METADATA or n.endswith(".distcp") or _RANK_METADATA.fullmatch(n) for n in names)
 
 
 def read_distributed(folder: AnyPath) -> Document:
-    """The state dict that was saved, with each sharded tensor as a view over its chunks."""
+    """Reads the saved state dict. Each sharded tensor is a lazy view of its chunks."""
     archives, paths, indexes = _Archives(folder), dict[str, Any](), _indexes(folder)
     shapes: dict[str, Shape | None] = {}
     chunks: dict[str, Chunks] = {}
@@ -77,13 +77,13 @@ def read_distributed(folder: AnyPath) -> Document:
 
 
 def _indexes(folder: AnyPath) -> list[AnyPath]:
-    """The one index, or that of each rank if the save had `use_collectives=False`."""
+    """Returns the index file, or one for each rank if the save had `use_collectives=False`."""
     with reading(folder):
         names = [entry.name for entry in folder.iterdir()]
     ranks = [int(match[1]) for match in map(_RANK_METADATA.fullmatch, names) if match]
     if METADATA in names or not ranks:
         return [folder / METADATA]
-    # A rank that wrote data but no index did not finish. Opening its index will say so.
+    # A rank that wrote data but no index did not finish. Opening its index reports that.
     ranks += [int(match[1]) for name in names if (match := re.match(r"__(\d+)_\d+\.distcp", name))]
     return [folder / f"__{rank}{METADATA}" for rank in range(len(set(ranks)))]
 
@@ -96,13 +96,13 @@ def _boxes(entry: Mapping[str, Any]) -> list[Box]:
 
 
 class _Archives:
-    """The `torch.save` archives that lie end to end in the files of the ranks."""
+    """The `torch.save` archives that are stored one after another in the files of the ranks."""
 
     def __init__(self, folder: AnyPath) -> None:
         self._folder, self._open, self.unknown = folder, functools.cache(open_file), set[str]()
 
     def opener(self, place: Mapping[str, Any]) -> Callable[[], Any]:
-        """A function that reads an archive, so that a host opens only those that it needs."""
+        """Returns a function that reads one archive, so that a host opens only those it needs."""
         path = member(self._folder, place["relative_path"])
         start, stop = place["offset"], place["offset"] + place["length"]
         with reading(path):
@@ -122,12 +122,12 @@ class _Archives:
             return document.content
 
         if file.is_local and not is_shared():
-            content()  # This checks it now, like any other local file.
+            content()  # Check it now, like any other local file.
         return content
 
 
 def _joined(key: str, shape: Shape | None, chunks: Chunks, index_path: AnyPath) -> Any:
-    """The value that the chunks make up."""
+    """Assembles a value from its chunks."""
     if shape is None:
         return chunks[()]()
     chunks = {box: chunk for box, chunk in chunks.items() if all(box)} or chunks
@@ -171,7 +171,7 @@ def _insert(content: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
 
 
 class _Branch(dict[Any, Any]):
-    """A container that was flattened. Its keys are text if it was a dict, and numbers if a list."""
+    """A container that was flattened. A dict has string keys, and a list has integer keys."""
 
 
 def _with_lists(node: dict[Any, Any]) -> Any:

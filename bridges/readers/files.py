@@ -19,7 +19,7 @@ _FOREIGN = {
 
 
 def read_file(path: AnyPath) -> Document:
-    """The content of a `torch.save` file, a safetensors file, or an index of shards of either."""
+    """Reads a `torch.save` file, a safetensors file, or an index of shards in either format."""
     if path.name.endswith(".index.json"):
         return _read_shards(path)
     with reading(path):
@@ -32,7 +32,9 @@ def read_file(path: AnyPath) -> Document:
         if head[8:9] == b"{" and head[5:8] == bytes(3):
             return read_safetensors(file)
         if len(head) < 32:
-            raise UnreadableError(f"is truncated, or no checkpoint: it has {len(head)} bytes.")
+            raise UnreadableError(
+                f"is truncated or is not a checkpoint: it has only {len(head)} bytes."
+            )
         for magic, complaint in _FOREIGN.items():
             if head.startswith(magic):
                 raise UnreadableError(complaint)

@@ -1,4 +1,4 @@
-"""What a file may declare. Real checkpoints stay far below each limit."""
+"""Limits on the sizes that a file may declare. Real checkpoints stay far below them."""
 
 import contextlib
 import json
@@ -15,9 +15,9 @@ from jaxoptim.core.errors import MigrationError
 AnyPath: TypeAlias = Path | epath.Path
 
 NESTING = 100
-"""Levels of dicts, lists and tuples."""
+"""The maximum nesting depth of dicts, lists and tuples."""
 ITEMS = 20_000_000
-"""Entries of all containers, where one that is shared counts each time."""
+"""The maximum number of entries in all containers. A shared container counts each time."""
 JSON_BYTES = 2**28
 _GROWTH, _ALLOWANCE = 16, 2**28
 
@@ -27,16 +27,16 @@ class FileError(MigrationError):
 
 
 class UnreadableError(Exception):
-    """Its message completes a sentence that starts with the file's name."""
+    """A file cannot be read. The message completes a sentence that starts with the file's name."""
 
 
 class DamageError(Exception):
-    """Some bytes failed a check. Its message says which."""
+    """Some bytes failed a check. The message says which."""
 
 
 @contextlib.contextmanager
 def reading(path: AnyPath) -> Iterator[None]:
-    """Turns whatever goes wrong with a file into an error that names it."""
+    """Converts any exception from reading a file to an error that names the file."""
     try:
         yield
     except MigrationError:
@@ -59,12 +59,12 @@ def reading(path: AnyPath) -> Iterator[None]:
 
 
 def is_plausible(declared: int, held: int) -> bool:
-    """Whether `held` bytes on disk may unfold into `declared`."""
+    """Whether `held` bytes on disk may expand to `declared` bytes."""
     return declared <= _GROWTH * held + _ALLOWANCE
 
 
 def check_declared(declared: int, held: int) -> None:
-    """Raises if `held` bytes on disk claim to unfold into far more."""
+    """Raises if `held` bytes on disk declare far more data than they can contain."""
     if not is_plausible(declared, held):
         raise UnreadableError(
             f"declares {declared:,} bytes of data but holds {held:,}. The limit is {_GROWTH} times "
@@ -73,18 +73,20 @@ def check_declared(declared: int, held: int) -> None:
 
 
 def size_of(path: AnyPath) -> int:
-    """The size of a file, which must be a regular one and not empty."""
+    """Returns the size of a file. Raises if it is empty or not a regular file."""
     status: Any = path.stat()
     if not path.is_file():
         raise UnreadableError("is not a regular file. Pass the checkpoint itself.")
     size: int = status.length if isinstance(path, epath.Path) else status.st_size
     if size == 0:
-        raise UnreadableError("is empty: its save or its copy did not finish. Use another.")
+        raise UnreadableError(
+            "is empty, so saving or copying it did not finish. Use another checkpoint."
+        )
     return size
 
 
 def read_json(path: AnyPath) -> dict[str, Any]:
-    """The JSON object in a file."""
+    """Reads the JSON object in a file."""
     with reading(path):
         if size_of(path) > JSON_BYTES:
             raise UnreadableError(f"is over the limit of {JSON_BYTES >> 20} MiB for JSON.")
@@ -95,7 +97,7 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 
 
 def member(folder: AnyPath, name: str) -> AnyPath:
-    """The file that an index names. An index may not point out of its folder."""
+    """Returns the path of a file that an index names. It must be inside the index's folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise UnreadableError(f"names the file {name!r}, which is outside its folder.")
     return folder / name

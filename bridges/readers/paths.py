@@ -11,11 +11,14 @@ from etils import epath
 from bridges.readers.limits import AnyPath, DamageError, FileError, size_of
 from jaxoptim.training.checkpoint.paths import in_bucket, refresh
 
-_PAGE = 2**16  # One request to a bucket serves the small reads that lie this close together.
+_PAGE = 2**16  # Small reads within this many bytes share one request to a bucket.
 
 
 def as_path(path: str | os.PathLike[str]) -> AnyPath:
-    """The user's path. A local one avoids epath, which takes /gs/x or /s3/x for a bucket."""
+    """Parses the user's path.
+
+    A local path avoids epath, which treats /gs/x or /s3/x as a bucket.
+    """
     text = os.fspath(path)
     url = re.match(r"([a-zA-Z][\w+.-]+)://?", text)  # pathlib keeps only one of the slashes.
     if url is None or (not url[0].endswith("//") and os.path.lexists(url[0])):
@@ -23,7 +26,7 @@ def as_path(path: str | os.PathLike[str]) -> AnyPath:
     if url[1] != "gs":
         raise FileError(
             f"{text} is a URL of the scheme {url[1]}://, which is not supported. Pass a local "
-            "path or a gs:// path, and copy the checkpoint there first if need be."
+            "path or a gs:// path, and copy the checkpoint there first if necessary."
         )
     refresh(remote := epath.Path(f"gs://{text[url.end() :]}"))
     return remote
@@ -44,7 +47,7 @@ class File:
         self.is_local = data is not None or not in_bucket(path)
         self.size = size_of(path) if data is None else len(data)
         if self.is_local and data is None:
-            with path.open("rb") as file:  # A writable map could not be larger than the memory.
+            with path.open("rb") as file:  # A writable map would be limited by the memory.
                 self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def check_range(self, start: int, stop: int) -> None:
@@ -52,7 +55,7 @@ class File:
             raise DamageError(f"it needs {stop:,} bytes, but has {self.size:,}")
 
     def read(self, start: int, stop: int) -> memoryview:
-        """Exactly these bytes. Those of a local file are not copied."""
+        """Returns exactly these bytes. The bytes of a local file are not copied."""
         self.check_range(start, stop)
         if self._data is not None or start == stop:
             return memoryview(b"" if self._data is None else self._data)[start:stop]
@@ -62,14 +65,14 @@ class File:
         return self._download(start, stop)
 
     def release(self, start: int, stop: int) -> None:
-        """Takes mapped bytes out of this process's memory. They can still be read."""
+        """Frees the memory of these mapped bytes. They can still be read again."""
         if isinstance(self._data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             start = max(start - start % mmap.PAGESIZE, 0)
             self._data.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
     def _download(self, start: int, stop: int) -> memoryview:
         url = os.fspath(self.path)
-        try:  # An open file would read ahead, into the share of another host.
+        try:  # An open file would read ahead, into the part that another host needs.
             data = epath.backend.fsspec_backend.fs(url).cat_file(url, start=start, end=stop)
         except Exception as error:  # Each client has its own types for a failed request.
             raise OSError(str(error) or repr(error)) from error

@@ -1,8 +1,8 @@
-"""Reads a pickle as data.
+"""Reads a pickle as data, without running its code.
 
-`pickle.Unpickler` calls what a file tells it to, and allocates what a file declares. So the
-opcodes are followed here: only a fixed table of builders is ever called, and all else becomes a
-`Placeholder`.
+`pickle.Unpickler` calls any function that a file names, and allocates any size that it declares. So
+this module interprets the opcodes itself. It calls only the builders in a fixed table, and
+everything else becomes a `Placeholder`.
 """
 
 import collections
@@ -34,7 +34,7 @@ _IMMUTABLE = (tuple, float, int, str)
 
 
 def _check_size(value: Any, most: int = ITEMS) -> Any:
-    """`value`, unless it nests too deeply, holds itself, or has over `most` entries unfolded."""
+    """Returns `value`. Raises if it is too deep, contains itself, or has over `most` entries."""
     measured: dict[int, tuple[int, int]] = {}
 
     def measure(node: Any, level: int) -> tuple[int, int]:
@@ -55,7 +55,7 @@ def _check_size(value: Any, most: int = ITEMS) -> Any:
 
 
 def _dict(pairs: Any = ()) -> dict[Any, Any]:
-    # Hashing a tuple walks all of it, however deep it is.
+    # Hashing a tuple visits all of it, so limit its size and depth first.
     pairs = pairs.items() if isinstance(pairs, dict) else pairs
     return {_check_size(key, most=1000): value for key, value in pairs}
 
@@ -104,7 +104,7 @@ class Unpickler:
         self._marks: list[int] = []
 
     def load(self, stream: Any) -> Any:
-        """The next pickle in `stream`."""
+        """Reads the next pickle in `stream`."""
         self._stack, self._marks = [], []
         stack, memo = self._stack, dict[Any, Any]()
         for opcode, argument, _ in _opcodes(stream):
@@ -122,18 +122,18 @@ class Unpickler:
         return _check_size(with_plain_values(stack.pop(), self.unknown))
 
     def call(self, function: Placeholder, arguments: tuple[Any, ...]) -> Any:
-        """What one of the builders makes of the arguments, or else a placeholder."""
+        """Calls the function's builder, or returns a placeholder if there is no builder."""
         if function.arguments is None and function.name in self._builders:
             return self._builders[function.name](*arguments)
         if function.name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
-            function, _, value = arguments  # How protocols 0 and 1 make an object.
+            function, _, value = arguments  # Protocols 0 and 1 make objects this way.
             if isinstance(value, dict):
                 return Placeholder(function.name, (), entries=value)
             return Placeholder(function.name, (), value=value)
         return Placeholder(function.name, tuple(arguments))
 
     def _new(self, cls: Placeholder, arguments: tuple[Any, ...]) -> Any:
-        """An object. One of a subclass of tuple, float, int or str is given its value here."""
+        """Makes an object. A subclass of tuple, float, int or str gets its value here."""
         made = self.call(cls, arguments)
         if isinstance(made, Placeholder) and len(arguments) > 1:  # A named tuple.
             made.value = made.arguments
@@ -142,7 +142,7 @@ class Unpickler:
         return made
 
     def _pop(self, count: int | None = None) -> list[Any]:
-        """The top `count` values, or all above the last mark."""
+        """Pops the top `count` values, or all values above the last mark."""
         start = self._marks.pop() if count is None else len(self._stack) - count
         values, self._stack[start:] = self._stack[start:], []
         return values
@@ -178,7 +178,7 @@ class Unpickler:
                 state = stack.pop()
                 if isinstance(stack[-1], Placeholder):
                     stack[-1].state = state
-                    if stack[-1].value is stack[-1].arguments:  # It was no named tuple.
+                    if stack[-1].value is stack[-1].arguments:  # It is not a named tuple.
                         stack[-1].value = None
             case "LIST":
                 stack.append(self._pop())

@@ -1,4 +1,4 @@
-"""What stands for a pickled class, function or object that the readers do not know."""
+"""Placeholders for the pickled classes, functions and objects that the readers do not know."""
 
 import dataclasses
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Placeholder:
-    """Inert data in place of an object. Nothing is imported or called to make it.
+    """Plain data that replaces an object. Nothing is imported or called to make it.
 
     Attributes:
         name: The class or function, as `module.name`.
-        arguments: What it would have been called with, or None for the class or function itself.
-        state: What would have been set on the result.
-        entries: The items that it would have been given, if it is a kind of dict.
-        value: Its value, if it is a kind of list, tuple, number or text. Readers return that.
+        arguments: The arguments of the call, or None for the class or function itself.
+        state: The state that pickle would set on the result.
+        entries: Its items, if it is a kind of dict.
+        value: Its value, if it is a kind of list, tuple, number or text. The readers return this
+            value.
         tensor_kind: For a tensor that cannot be read, its class, dtype or layout.
     """
 
@@ -36,17 +37,17 @@ class Placeholder:
 
 
 def opaque_tensor(kind: str) -> Placeholder:
-    """What stands for a sound tensor whose values the readers cannot give."""
+    """Returns the placeholder for a valid tensor whose values the readers cannot decode."""
     return Placeholder("torch.Tensor", (), tensor_kind=kind)
 
 
 def fields(value: Any) -> dict[Any, Any]:
-    """The items of a dict, or the items or attributes behind a placeholder. Else nothing."""
+    """Returns the items of a dict, the items or attributes of a placeholder, or an empty dict."""
     if isinstance(value, Placeholder):
         value = value.entries or value.state
     return value if isinstance(value, dict) else {}
 
 
 def enum_value(value: Any) -> Any:
-    """The value of a pickled enum member. Anything else stays as it is."""
+    """Returns the value of a pickled enum member. Anything else is returned unchanged."""
     return value.arguments[-1] if isinstance(value, Placeholder) and value.arguments else value

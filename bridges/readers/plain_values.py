@@ -1,4 +1,4 @@
-"""Turns the objects that only wrap plain values back into those values."""
+"""Unwraps pickled objects that contain only plain values."""
 
 import math
 import re
@@ -14,9 +14,9 @@ _REFERENCE = re.compile(r"\$\{(\.*)([\w.\[\]-]+)\}")
 
 
 def with_plain_values(content: Any, unknown: set[str]) -> Any:
-    """`content`, changed in place. The classes of the objects that remain are added to `unknown`.
+    """Unwraps `content` in place, and adds the classes of the remaining objects to `unknown`.
 
-    This follows the unpickling, since a config's node is saved before its parent is complete.
+    This runs after unpickling, because a config's node is saved before its parent is complete.
     """
     done: dict[int, tuple[Any, Any]] = {}  # Holding each node keeps its id from being reused.
 
@@ -69,7 +69,7 @@ def _unwrapped(node: Placeholder) -> Any:
 
 
 def _referent(node: Placeholder, dots: int, path: str) -> Any:
-    """The node that `${a.b}` names from the root, or `${..a.b}` from so many levels up."""
+    """Returns the node that `${a.b}` names from the root, or `${..a.b}` from a parent node."""
     found: Any = node
     for _ in range(dots or NESTING):
         found = fields(found).get("_parent") or found
@@ -81,7 +81,7 @@ def _referent(node: Placeholder, dots: int, path: str) -> Any:
 
 
 def numpy_values(dtype: Placeholder, data: Any = b"", shape: Any = (), order: Any = "C") -> Any:
-    """A NumPy scalar or a small array as numbers, text or lists. Any other is a placeholder."""
+    """Decodes a NumPy scalar or small array to plain values. Others become placeholders."""
     code = dtype.arguments[0] if dtype.arguments else None
     is_plain = isinstance(code, str) and re.fullmatch(r"[biufcU][1-9]\d{0,3}", code)
     is_small = math.prod(max(int(length), 1) for length in shape) <= _MOST_ENTRIES

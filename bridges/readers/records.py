@@ -1,8 +1,12 @@
-"""The bytes that tensors lie in, and the check of their CRC-32, on one host or on several.
+"""Reads the bytes of tensors and checks their CRC-32, on one host or on several.
 
-A checksum covers a whole record, while a host of a mesh reads only some blocks of it. So each host
-computes the CRCs of its own blocks and gets the rest from the others, and the CRC of the whole
-follows from those. Every host's bytes are checked, even if each has its own copy of the file.
+A checksum covers a whole record, but each host of a mesh reads only some blocks of it. So:
+
+1. Each host computes the CRCs of the blocks that it reads.
+2. It gets the CRCs of the other blocks from the other hosts.
+3. It combines them into the CRC of the whole record.
+
+This checks the bytes of every host, even if each host has its own copy of the file.
 """
 
 import contextlib
@@ -17,7 +21,7 @@ from bridges.readers.paths import File
 from jaxoptim.training.checkpoint.hosts import Hosts
 
 _BLOCK = 2**18
-_RUN = 64  # The blocks that are read at once only to be checked.
+_RUN = 64  # The number of blocks that are read at once, if they are read only for the check.
 _TAIL = 2**16
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31  # CRC-32 keeps the lowest power of x in the highest bit.
 
@@ -34,12 +38,15 @@ _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 
 def is_shared() -> bool:
-    """Whether this is inside `shared_reading`, so that a host should read only what it needs."""
+    """Whether `shared_reading` is active, so that a host should read only what it needs."""
     return _JOB.get() is not None
 
 
 def open_file(path: AnyPath) -> File:
-    """A file of a checkpoint. Its last bytes show whether all hosts have the same one."""
+    """Opens a checkpoint file.
+
+    Its last bytes are used to check that all hosts have the same file.
+    """
     file = File(path)
     if job := _JOB.get():
         tail = file.read(max(file.size - _TAIL, 0), file.size)
@@ -48,14 +55,14 @@ def open_file(path: AnyPath) -> File:
 
 
 class Record:
-    """A range of a file.
+    """A range of bytes in a file.
 
     Args:
         file: The file.
         locate: Finds the first byte. In a bucket that may cost a request, so it is called late.
         size: The number of bytes.
         crc: Their CRC-32, or 0 if none was saved.
-        name: What to call it if it fails the check.
+        name: Its name, for the error if it fails the check.
     """
 
     def __init__(
@@ -69,7 +76,7 @@ class Record:
 
     @classmethod
     def at(cls, file: File, start: int, size: int) -> "Record":
-        """A record of a format that has no checksums."""
+        """Returns a record for a format that has no checksums."""
         file.check_range(start, start + size)
         return cls(file, lambda: start, size)
 
@@ -78,7 +85,7 @@ class Record:
         return self._locate()
 
     def read(self, start: int, stop: int) -> memoryview:
-        """Some of the bytes. They are checked now, or else at the end of `shared_reading`."""
+        """Reads some of the bytes. They are checked now, or at the end of `shared_reading`."""
         if not self._crc or (self.is_checked and self.file.is_local):
             return self.file.read(self._start + start, self._start + stop)
         data = self._read_blocks(start // _BLOCK, -(-stop // _BLOCK))
@@ -89,22 +96,25 @@ class Record:
         return data[start % _BLOCK :][: stop - start]
 
     def release(self, start: int, stop: int) -> None:
-        """Takes the bytes that `read` has mapped for this range out of memory."""
+        """Frees the memory that `read` has mapped for this range."""
         self.file.release(self._start + start - _BLOCK, self._start + stop + _BLOCK)
 
     def check(self) -> None:
-        """Raises unless the bytes have their CRC."""
+        """Raises if the bytes do not match their CRC."""
         if not self.is_checked and not self.matches({}):
             raise self._damaged()
         self.is_checked = True
 
     def matches(self, others: Mapping[int, int]) -> bool:
-        """Whether the CRC is right. Blocks that neither this host nor `others` have are read."""
+        """Whether the CRC matches.
+
+        Reads the blocks that neither this host nor `others` have read.
+        """
         for first in range(0, self._count, _RUN):
             run = range(first, min(first + _RUN, self._count))
             if missing := [b for b in run if b not in self.blocks and b not in others]:
                 self._read_blocks(missing[0], missing[-1] + 1)
-                if self._count > 1:  # For a small record, that would cost more than the check.
+                if self._count > 1:  # For a small record, releasing costs more than the check.
                     self.release(first * _BLOCK, min(run.stop * _BLOCK, self.size))
         blocks = {**others, **self.blocks}
         crc = blocks.get(0, 0)
@@ -132,7 +142,7 @@ class Record:
 
 @contextlib.contextmanager
 def shared_reading(spans_hosts: bool) -> Iterator[None]:
-    """A load in which each host reads only its share. If it fails on one, it raises on all."""
+    """Lets each host read only its part of a checkpoint. An error on one host is raised on all."""
     if not spans_hosts:
         yield
         return
@@ -156,11 +166,11 @@ def shared_reading(spans_hosts: bool) -> Iterator[None]:
         for record in job.records:
             with reading(record.file.path):
                 if not record.is_checked and not record.matches(others[record.key]):
-                    record.check()  # Only its own bytes show whether this host's copy is at fault.
+                    record.check()  # Use only this host's bytes, to see if its copy is damaged.
 
 
 def _multiply(a: int, b: int) -> int:
-    """The product of two polynomials, modulo that of CRC-32."""
+    """Multiplies two polynomials, modulo the polynomial of CRC-32."""
     product = 0
     for power in range(32):
         if a & (_ONE >> power):
@@ -171,6 +181,6 @@ def _multiply(a: int, b: int) -> int:
 
 @functools.lru_cache(1024)
 def _shift(size: int) -> int:
-    """The factor by which `size` more bytes multiply the CRC of the bytes before them."""
+    """Returns the factor by which `size` further bytes multiply the CRC of the earlier bytes."""
     zeros = bytes(size)
     return zlib.crc32(zeros, _ONE) ^ zlib.crc32(zeros)

@@ -1,4 +1,4 @@
-"""Reads a safetensors file. Its own library cannot read one in a bucket, or release its pages."""
+"""Reads a safetensors file. The safetensors library cannot read a bucket or free mapped pages."""
 
 import json
 import math
@@ -24,7 +24,7 @@ _DTYPES = {
 
 
 def read_safetensors(file: File) -> Document:
-    """The tensors of a file that has the length of a JSON header, that header, and their bytes."""
+    """Reads the tensors. The file has the length of a JSON header, the header, and the data."""
     position = base = 8 + int.from_bytes(file.read(0, 8), "little")
     if base > JSON_BYTES:
         raise DamageError(f"its header declares {base:,} bytes")
@@ -35,7 +35,9 @@ def read_safetensors(file: File) -> Document:
         dtype = getattr(torch, _DTYPES.get(entry["dtype"], ""), None)
         fits = dtype is None or math.prod(shape) * dtype.itemsize == stop - start
         if base + start != position or not fits or min(shape, default=0) < 0:
-            raise DamageError(f"{name!r} does not fit its place in the file")
+            raise DamageError(
+                f"the offsets of {name!r} do not fit its shape or its position in the file"
+            )
         record, position = Record.at(file, position, stop - start), base + stop
         if dtype is None:
             tensors[name] = opaque_tensor(entry["dtype"])

@@ -17,11 +17,11 @@ _WANTED = {int: "a count", float: "a number", bool: "a bool", FLOATS: "a tensor 
 def check_values(
     saved: Mapping[str, Any], types: Mapping[str, Any], owner: str, required: Collection[str] = ()
 ) -> None:
-    """Raises if a value is missing, or of another type than `types` has under its key.
+    """Raises if a required value is missing, or if a value does not have its type in `types`.
 
-    A type is `int` for a count, `float`, `bool`, `FLOATS`, or one of them in a tuple for a list.
+    A type is `int` for a count, `float`, `bool` or `FLOATS`. A tuple of one type means a list.
     """
-    remedy = "Save the checkpoint again, with each part as its state_dict() gives it."
+    remedy = "Save the checkpoint again, with the unchanged state_dict() of each part."
     for key in required:
         if key not in saved:
             raise MigrationError(f"{owner} lacks {key}. {remedy}")
@@ -29,7 +29,7 @@ def check_values(
         if key in saved and not _fits(saved[key], kind):
             wanted = "a list" if isinstance(kind, tuple) else _WANTED[kind]
             raise MigrationError(
-                f"{owner}: its {key} is {shown(saved[key])}, where {wanted} belongs. {remedy}"
+                f"{owner}: its {key} is {shown(saved[key])}, but should be {wanted}. {remedy}"
             )
 
 
@@ -47,7 +47,7 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 def shown(value: Any) -> str:
-    """A saved value, short enough for a message."""
+    """Formats a saved value so that it is short enough for a message."""
     if not is_tensor(value):
         return f"{dict(value) if isinstance(value, dict) else value!r:.80}"
     tensor = as_tensor(value)

@@ -35,7 +35,7 @@ _TEXT_REFERENCE = re.compile(r"\('storage', <class '(\S+)'>, '(\w+)', '(\S+)', (
 
 
 def dtype_of(name: Placeholder) -> torch.dtype | None:
-    """The dtype behind a pickled `torch.float32` or `torch.FloatStorage`, if this torch has it."""
+    """Returns the dtype for a pickled `torch.float32` or `torch.FloatStorage`, if torch has it."""
     kind = name.class_name.removesuffix("Storage")
     dtype = _STORAGE_TYPES.get(kind) or vars(torch).get(kind.lower())
     return dtype if isinstance(dtype, torch.dtype) else None
@@ -44,7 +44,7 @@ def dtype_of(name: Placeholder) -> torch.dtype | None:
 def stored_tensor(
     record: Record, start: int, dtype: torch.dtype, shape: Shape, strides: Shape
 ) -> Tensor | torch.Tensor | Placeholder:
-    """The tensor that begins at byte `start` of a record. `strides` count entries."""
+    """Returns the tensor that begins at byte `start` of a record. `strides` count entries."""
     if (numpy_dtype := tensors.numpy_dtype(dtype)) is None:
         return opaque_tensor(str(dtype))
     steps = [stride * dtype.itemsize for stride in strides]
@@ -62,10 +62,10 @@ def stored_tensor(
         _, first, stop = span(box)
         with reading(record.file.path):
             array: Array = np.ndarray(lengths, numpy_dtype, record.read(first, stop), 0, steps)
-            if is_shared():  # The other hosts' entries lie in between, and must not stay in memory.
+            if is_shared():  # Do not keep the entries in between, which are for other hosts.
                 array = array.copy()
                 record.release(first, stop)
-            else:  # Otherwise the mapped pages of the whole file would add up in this process.
+            else:  # Without this, the mapped pages of the whole file would stay in memory.
                 weakref.finalize(array, record.release, first, stop)
         return array
 
@@ -76,13 +76,13 @@ def stored_tensor(
 
 
 def _eager_if_scalar(tensor: Tensor) -> Tensor | torch.Tensor:
-    """A tensor of one element may be a count or a setting, which torch's own code must accept."""
+    """Reads a one-element tensor now. It may be a count or a setting, which torch must accept."""
     return tensors.to_tensor(np.array(tensor.read())) if tensor.size == 1 else tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """The record `key` from element `start` on, whichever device it was on."""
+    """The record `key`, starting at element `start`. The original device is ignored."""
 
     key: str
     dtype: torch.dtype | None
@@ -90,14 +90,14 @@ class Storage:
 
 
 class TensorUnpickler(Unpickler):
-    """Reads torch's pickles. Tensors that were one and the same come back as one object.
+    """Reads torch's pickles. Identical views of a storage become one object.
 
     Args:
-        record: Gives a storage's record by its key, or None to read only the structure.
+        record: A function from a storage's key to its record, or None to read only the structure.
         size: The size of the file.
 
     Attributes:
-        itemsizes: For each storage that was met, the bytes in one element.
+        itemsizes: The size of one element in bytes, for each storage that was found.
     """
 
     def __init__(self, record: Callable[[str], Record] | None, size: int) -> None:
@@ -148,7 +148,7 @@ class TensorUnpickler(Unpickler):
         if self._record is None or storage.dtype is None:
             return opaque_tensor("of an unknown dtype")
         if not all(isinstance(n, int) and 0 <= n < 2**63 for n in (offset, *shape, *strides)):
-            raise DamageError("a tensor's shape is not made of sizes")
+            raise DamageError("a tensor has an invalid shape, offset or stride")
         key = storage, offset, (shape := tuple(shape)), (strides := tuple(strides))
         if key not in self._views or 0 in shape:
             self._declared += math.prod(shape) * storage.dtype.itemsize
@@ -164,7 +164,7 @@ class TensorUnpickler(Unpickler):
         return tensor
 
     def _sparse(self, layout: str, parts: Any) -> Any:
-        """SGD keeps sparse momentum for an embedding whose gradients are sparse."""
+        """Reads a sparse tensor. SGD keeps sparse momentum if the gradients are sparse."""
         if layout != "torch.sparse_coo" or not all(map(tensors.is_tensor, parts[:2])):
             return opaque_tensor("sparse")
         (indices, values), shape = map(tensors.as_tensor, parts[:2]), tuple(map(int, parts[2]))
@@ -176,7 +176,7 @@ class TensorUnpickler(Unpickler):
             raise DamageError("a sparse tensor has entries outside its shape")
 
         def read(index: Index = ...) -> Array:
-            dense = np.zeros((1, *shape), values.dtype)  # The extra axis serves a scalar.
+            dense = np.zeros((1, *shape), values.dtype)  # The extra axis is for a scalar.
             np.add.at(dense, (np.zeros(where.shape[1], int), *where), values.read())
             return dense.reshape(shape)[index]
 

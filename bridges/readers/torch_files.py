@@ -1,4 +1,4 @@
-"""Reads what `torch.save` writes: a zip archive, or before torch 1.6 a row of pickles."""
+"""Reads what `torch.save` writes: a zip archive, or a sequence of pickles before torch 1.6."""
 
 import functools
 import io
@@ -20,15 +20,15 @@ _BIG_ENDIAN = "was saved on a big-endian machine. Load and save it in torch here
 
 
 class Document(NamedTuple):
-    """What a file or folder holds.
+    """The contents of a file or folder.
 
     Attributes:
-        content: Tensors, containers, numbers, text and placeholders. A tensor of one element is
-            torch's, and any other is a `Tensor`.
+        content: Tensors, containers, numbers, text and placeholders. A tensor of one element is a
+            torch tensor, and any other is a `Tensor`.
         format: The format's name.
         ordered: Whether the keys are in the order in which they were saved.
         unknown: The classes whose objects became placeholders.
-        loses_ties: Whether the format stores each use of a tied weight as a tensor of its own.
+        loses_ties: Whether the format stores each use of a tied weight as a separate tensor.
     """
 
     content: Any
@@ -39,7 +39,7 @@ class Document(NamedTuple):
 
 
 def read_zip(file: File, start: int, stop: int) -> Document:
-    """The content of the archive that fills this range of a file."""
+    """Reads the archive that fills this range of a file."""
     try:
         archive = zipfile.ZipFile(_Window(file, start, stop))
     except zipfile.BadZipFile:
@@ -73,7 +73,7 @@ def read_zip(file: File, start: int, stop: int) -> Document:
 
 
 def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File, start: int) -> Record:
-    if info.compress_type != zipfile.ZIP_STORED:  # Someone has packed the archive again.
+    if info.compress_type != zipfile.ZIP_STORED:  # The archive was repacked with compression.
         with archive.open(info) as stream:
             unpacked = File(file.path, stream.read(info.file_size))
         return Record.at(unpacked, 0, unpacked.size)
@@ -83,7 +83,7 @@ def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File, start: 
         end = header + _LOCAL_HEADER.size
         return end + int(sum(_LOCAL_HEADER.unpack(file.read(header, end))))
 
-    # torch writes 0 if it is told to compute no checksums. It checks none itself.
+    # torch writes the CRC 0 if checksums are turned off. torch itself never checks them.
     record = Record(file, locate, info.file_size, info.CRC, info.filename)
     if file.is_local and not is_shared():  # Otherwise it is checked when it is read.
         record.check()
@@ -91,12 +91,13 @@ def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File, start: 
 
 
 def read_legacy(file: File) -> Document:
-    """The content of a file in the old format."""
+    """Reads a file in the format before torch 1.6."""
     stream = _Window(file, 0, file.size)
     _, _, system = (Unpickler().load(stream) for _ in range(3))
     if not system["little_endian"]:
         raise UnreadableError(_BIG_ENDIAN)
-    # The storages follow the pickle, and where each lies depends on the types that it gives them.
+    # The storages follow the pickle, and their offsets depend on the dtypes in it. So read it
+    # twice.
     start, survey = stream.tell(), TensorUnpickler(None, file.size)
     survey.load(stream)
     keys, position, records = Unpickler().load(stream), stream.tell(), {}

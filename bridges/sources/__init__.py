@@ -1,6 +1,6 @@
-"""One file for each package whose runs the bridge carries over, and the look-ups across them.
+"""One file for each source that the bridge supports, and the look-ups across all sources.
 
-An optimizer that was registered with a `torch_class` needs no file: its record is derived.
+An optimizer that was registered with a `torch_class` needs no file, because its record is derived.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS, Entry
 from jaxoptim.recipe.group import Group
 
-# Where two classes compute the same, the first is taken.
+# If two classes compute the same result, the first one is used.
 _FILES = torch_optim, lbfgs, cerebras, transformers, slm_lab, pretrained_bert, emmental, apex
 _IMPORTED = timm, schedulefree, stable_baselines3
 _EQUIVALENTS = bitsandbytes, torchao, deepspeed
@@ -53,7 +53,7 @@ FAMILIES = [source.schedulers for source in SOURCES if source.schedulers is not 
 
 
 def all_kinds() -> list[TorchOptimizer]:
-    """The record of every class, with those that users have registered last."""
+    """Returns the record of every class. Those that users have registered come last."""
     entries, listed = set(OPTIMIZERS), {kind.entry for kind in BUILT_IN}
     derived = [_derived(entry) for entry in OPTIMIZERS if entry.torch_class and entry not in listed]
     return [*(kind for kind in BUILT_IN if kind.entry in entries), *derived]
@@ -65,28 +65,28 @@ def _derived(entry: Entry) -> TorchOptimizer:
 
 
 def own_slots(state: Slots) -> Slots:
-    """A parameter's state without what a wrapper keeps in it."""
+    """Returns a parameter's state without the entries that wrappers keep in it."""
     return {key: state[key] for key in state if key not in BOOKKEEPING}
 
 
 def kind_of_group(group: Group) -> TorchOptimizer:
-    """The record for the optimizer of a recipe's group."""
+    """Returns the record for the optimizer of a recipe's group."""
     group = inner_group(group)
     return kind_of_entry(OPTIMIZERS.find(str(group.optimizer), group.source))
 
 
 def kind_of_entry(entry: Entry) -> TorchOptimizer:
-    """The record for an optimizer of the registry."""
+    """Returns the record for an optimizer of the registry."""
     return next((kind for kind in BUILT_IN if kind.entry is entry), None) or _derived(entry)
 
 
 def inner_group(group: Group) -> Group:
-    """A recipe's group, naming the optimizer inside any wrapper that it names."""
+    """If a recipe's group names a wrapper, returns a group that names the optimizer inside it."""
     return functools.reduce(lambda each, wrapper: wrapper.inner_group(each), WRAPPERS, group)
 
 
 def kind_at(path: str, keys: Collection[str]) -> tuple[TorchOptimizer, str] | None:
-    """The record for the class at a dotted path, whose groups have `keys`, and whose it is."""
+    """Finds the class at a dotted path whose groups have `keys`. Returns its record and origin."""
     module, _, name = path.rpartition(".")
     copy = None
     for kind in all_kinds():
@@ -109,12 +109,12 @@ def kind_at(path: str, keys: Collection[str]) -> tuple[TorchOptimizer, str] | No
 
 
 def _path(kind: type | str) -> str:
-    # By path, since a pickled optimizer's class is only a name, and a notebook redefines it.
+    # Compare by path, because a pickled class is only a name, and a notebook may redefine a class.
     return kind.replace(":", ".") if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
 
 
 def kind_of_class(kind: type, keys: Collection[str]) -> tuple[TorchOptimizer, str]:
-    """`kind_at` for a class. A subclass counts if it steps as its base does."""
+    """Like `kind_at`, but for a class. A subclass matches if it does not override `step`."""
     for base in stepping_classes(kind):
         if found := kind_at(_path(base), keys):
             return found
@@ -122,22 +122,22 @@ def kind_of_class(kind: type, keys: Collection[str]) -> tuple[TorchOptimizer, st
 
 
 def nearest_kind(optimizer: Any) -> TorchOptimizer | None:
-    """The record of an optimizer's class or of a base, even if it has changed the step."""
+    """Returns the record of an optimizer's class or of a base class, even if `step` differs."""
     found = (kind_at(_path(base), optimizer.defaults) for base in type(optimizer).__mro__)
     return next((each[0] for each in found if each), None)
 
 
 def unsupported(path: str) -> MigrationError:
-    """The error for a class that has no record."""
+    """Returns the error for a class that has no record."""
     return MigrationError(
-        f"{path} has a step that jaxoptim does not know, so it is not a supported optimizer. "
-        "`jaxoptim list` shows those that are. To add this one, write its rule and give this class "
-        "as the torch_class= of jaxoptim.extend.register."
+        f"{path} has a step() that jaxoptim does not know, so it is not a supported optimizer. "
+        "`jaxoptim list` shows the supported ones. To add this one, write its rule and pass this "
+        "class as the torch_class= of jaxoptim.extend.register."
     )
 
 
 def unwrap(optimizer: Any) -> Unwrapped:
-    """A live optimizer, taken out of its wrappers."""
+    """Removes the wrappers from a live optimizer."""
     for wrapper in WRAPPERS:
         if wrapper.matches(optimizer):
             parts = wrapper.unwrap(optimizer, unwrap(wrapper.inner(optimizer)))
@@ -148,20 +148,20 @@ def unwrap(optimizer: Any) -> Unwrapped:
 
 
 def rewrap(parts: Unwrapped) -> None:
-    """The inverse of `unwrap`: gives each wrapper what `parts` holds, after a change."""
+    """The inverse of `unwrap`: writes the changed `parts` back into each wrapper."""
     for each in parts.objects[1:]:
         next(wrapper for wrapper in WRAPPERS if wrapper.matches(each)).rewrap(each, parts)
 
 
 def unwrap_scheduler(scheduler: Any) -> tuple[Any, int]:
-    """A live scheduler without its wrapper, and how often that steps it after each update."""
+    """Returns a live scheduler without its wrapper, and its number of steps per update."""
     found = (source.unwrap_scheduler(scheduler) for source in SOURCES)
     scheduler, speed = next(filter(None, found), (scheduler, 1))
     return next(filter(None, (family.told(scheduler) for family in FAMILIES)), scheduler), speed
 
 
 def averager_of(holder: Any) -> Averager:
-    """The parts of a live object that averages weights. A plain module is its own copy."""
+    """Returns the parts of a live object that averages weights. A plain module is the average."""
     if found := next(filter(None, (source.averager(holder) for source in SOURCES)), None):
         return found
     if not isinstance(holder, torch.nn.Module):

@@ -9,7 +9,7 @@ from bridges.sources.source import Source, Unwrapped, Wrapper, steps_as
 
 
 def holds_schedules(groups: Iterable[Settings]) -> bool:
-    """Whether a skipped update holds the scheduler back. A fused optimizer skips unnoticed."""
+    """Whether a skipped update also skips the scheduler. A fused optimizer hides its skips."""
     return not any(group.get("fused") for group in groups)
 
 

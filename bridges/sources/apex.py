@@ -1,4 +1,4 @@
-"""apex's `FusedAdam` of 2019, and its `FP16_Optimizer`, which steps one flat master a group."""
+"""apex's `FusedAdam` of 2019, and its `FP16_Optimizer`, which has one flat master per group."""
 
 import collections
 import dataclasses
@@ -95,7 +95,7 @@ def _read(key: str, node: Mapping[str, Any], read: Callable[..., SavedOptimizer]
     check_values(node, types, "FP16_Optimizer", required=types)
     saved, masters = read(node["optimizer_state_dict"]), list(map(as_tensor, node[_MASTERS]))
     if list(map(len, saved.states)) != [1] * len(masters):
-        raise ValueError("its masters are not one a group")
+        raise ValueError("it does not have exactly one master for each group")
     saved = dataclasses.replace(saved, scaling=_scaling(node), calls=int(node["cur_iter"]))
     return dataclasses.replace(saved, split=functools.partial(_split, saved, masters))
 
@@ -107,7 +107,7 @@ def _split(
     given: Iterator[Weight] | None,
     notes: list[Note],
 ) -> SavedOptimizer:
-    """Cuts the flat vectors. A master, rounded, has its parameter's values, which identify it."""
+    """Splits the flat vectors. Each master is identified by the parameter that it rounds to."""
     by_first = collections.defaultdict[tuple[Any, Any], list[Weight]](list)
     for weight in params.values():
         if weight.tensor.size:
@@ -158,7 +158,11 @@ def _only(fitting: list[Weight], given: Iterator[Weight] | None, place: str) -> 
         wanted = next(given, None)
         fitting = [weight for weight in fitting if weight is wanted]
     if not fitting:
-        remedy = "They are from different steps." if given is None else "Check {names}."
+        remedy = (
+            "The weights and the masters are from different steps."
+            if given is None
+            else "Check {names}."
+        )
         raise Question(f"No weight has the values of the masters at {place}.", remedy)
     if len(fitting) > 1:
         raise Question(
@@ -174,7 +178,7 @@ _RECORD = _FusedAdam(
     {"exp_avg", "exp_avg_sq"},
     Count.NUMBER,
     packages=["apex"],
-    marks={"bias_correction", "max_grad_norm"},  # Its successor lacks the second.
+    marks={"bias_correction", "max_grad_norm"},  # The later FusedAdam has no max_grad_norm.
     unsaved=["eps_inside_sqrt"],
 )
 _LAYOUT = StateLayout(lambda node, key: _MASTERS in node, _read)

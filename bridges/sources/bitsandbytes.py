@@ -43,13 +43,13 @@ class _Optimizer(Equivalent):
         if switches := switches - _ONLY_STORAGE:
             raise MigrationError(
                 f"{type(optimizer).__name__} has {listing(sorted(switches))} set outside its "
-                "groups, which jaxoptim does not follow. Put the settings that differ in parameter "
-                "groups, and turn max_unorm and skip_zeros off."
+                "groups, which jaxoptim does not support. Put the settings that differ in "
+                "parameter groups, and turn max_unorm and skip_zeros off."
             )
         return {}
 
     def write_slots(self, group: Settings, param: torch.Tensor, slots: Slots) -> dict[str, Any]:
-        # Each of the classes picks its kernel by the state's dtype, so all take 32-bit state.
+        # These classes select their kernel by the state's dtype, so all accept 32-bit state.
         state = {
             theirs: slots[ours].to(param.device, torch.float32).contiguous()
             for ours, theirs in self.slot_names.items()
@@ -59,8 +59,8 @@ class _Optimizer(Equivalent):
 
 class _Lion(_Optimizer):
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
-        # SGD, RMSprop and Adagrad save the same keys. The last two have an ε, and SGD has its
-        # dampening in place of β₂.
+        # SGD, RMSprop and Adagrad save the same keys. RMSprop and Adagrad have an ε, and SGD stores
+        # its dampening as β₂.
         return super().could_have_saved(saved) and all(
             not group["eps"] and group["betas"][1] > 0.5 for group in saved.groups
         )

@@ -22,7 +22,7 @@ _MOMENTS = {"exp_avg", "exp_avg_sq"}
 _POWERS = ("beta1_power", "beta2_power")
 _LONG_UNDERFLOWED = 2**24
 _L2 = "l2_regularization_rate"
-# The axis that a factored statistic has lost, where jaxoptim keeps it with length 1.
+# The axis that each factored statistic does not have. jaxoptim keeps it, with length 1.
 _REDUCED_AXES = {"row_var": -1, "col_var": -2}
 
 
@@ -34,7 +34,7 @@ class _Cerebras(Referenced):
 
 
 class _LikeTorchs(_Cerebras):
-    """Once a run has begun, it computes what torch's class of its name does."""
+    """After the first step, it computes the same as the torch class of the same name."""
 
     def computes_same(self, other: TorchOptimizer, saved: SavedOptimizer) -> bool:
         return other.entry.name == self.entry.name
@@ -42,7 +42,8 @@ class _LikeTorchs(_Cerebras):
 
 class _Adagrad(_LikeTorchs):
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
-        # TorchRec's has the same keys. Where both fit, each weight is a column, and they agree.
+        # TorchRec's Adagrad has the same keys. If both fit, each weight is one column, and then
+        # both compute the same.
         return not ROW_WISE_ADAGRAD.has_layout(saved)
 
 
@@ -58,7 +59,7 @@ class _SGD(_LikeTorchs):
 
 
 class _WithPowers(_Cerebras):
-    """In place of a count, it keeps βⁿ⁺¹ after n updates."""
+    """It keeps no count. Instead it keeps βⁿ⁺¹ after n updates."""
 
     def count(self, group: Settings, state: Slots) -> int | None:
         # The largest β is the last to underflow.
@@ -68,7 +69,8 @@ class _WithPowers(_Cerebras):
         return max(round(math.log(min(power, 1)) / math.log(beta)) - 1, 0)
 
     def assumed_count(self, group: Settings, state: Slots, updates: int) -> int:
-        # Where the powers have run out, the count must at least leave no bias to correct.
+        # If the powers have underflowed, the count must be so large that no bias correction
+        # remains.
         lasts = [
             math.ceil(math.log(np.finfo(power.dtype).tiny) / math.log(beta))
             for beta, power in _powers(group, state)
@@ -95,9 +97,10 @@ class _Adam(_WithPowers):
     def read_arguments(self, group: Settings) -> dict[str, Any]:
         if plain(group["weight_decay"]):
             raise MigrationError(
-                f"Cerebras' Adam keeps its own decay as {_L2}, and takes a weight_decay that is "
-                "set on its groups for a second, decoupled one. jaxoptim has either, but not both. "
-                "For the decoupled one, load the state into Cerebras' AdamW and pass that."
+                f"Cerebras' Adam stores its own weight decay as {_L2}. It treats a weight_decay "
+                "that is set on its groups as a second, decoupled decay. jaxoptim supports "
+                "either one, but not both. For the decoupled one, load the state into Cerebras' "
+                "AdamW and pass that."
             )
         return super().read_arguments({_L2: 0.0, **group})
 
@@ -108,7 +111,7 @@ class _AdamW(_WithPowers):
 
 
 class Adafactor(_Cerebras):
-    """Its statistics lack the axis that they average over."""
+    """Its statistics do not have the axis that they average over."""
 
     def shape_of(self, state: Slots) -> Shape | None:
         rows, columns = state.get("exp_avg_sq_row"), state.get("exp_avg_sq_col")
@@ -127,7 +130,7 @@ class Adafactor(_Cerebras):
 
 
 def _powers(group: Settings, state: Slots) -> list[tuple[float, Any]]:
-    """Each β, as it was multiplied in, with its running power."""
+    """Returns each β, rounded to the dtype of its running power, with that power."""
     powers = [to_numpy(state[key]).reshape(-1)[0] for key in _POWERS if key in state]
     powers = [p if p.dtype == np.float64 else np.float32(p) for p in powers]
     pairs = zip(plain(group["betas"]), powers, strict=False)
@@ -136,7 +139,7 @@ def _powers(group: Settings, state: Slots) -> list[tuple[float, Any]]:
 
 @functools.lru_cache(maxsize=64)
 def _running_power(beta: float, exponent: int, dtype: Any) -> float:
-    """The power as Cerebras gets it, to the bit: by one rounded product after another."""
+    """Computes the power bit for bit as Cerebras does, with rounding after each multiplication."""
     return float(np.full(min(exponent, _LONG_UNDERFLOWED), beta, dtype).cumprod()[-1])
 
 

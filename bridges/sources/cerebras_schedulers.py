@@ -11,7 +11,7 @@ from jaxoptim.schedules import Schedule
 
 
 class _Cerebras(SchedulerFamily):
-    """Each scheduler sets one key of the groups that carry its tags, whatever was there before."""
+    """Each scheduler overwrites one key in the groups that have its tags."""
 
     def owns(self, scheduler: Any) -> bool:
         return any(map(_is_cerebras, type(scheduler).__mro__))
@@ -23,9 +23,10 @@ class _Cerebras(SchedulerFamily):
         kinds = type(scheduler.optimizer).__mro__
         if key == "weight_decay" and any(kind.__name__ == "Adam" for kind in kinds):
             raise MigrationError(
-                f"{type(scheduler).__name__} gives Cerebras' Adam a decoupled weight decay beside "
-                "its own l2_regularization_rate. jaxoptim has either, but not both. For the "
-                "decoupled one, load the state into Cerebras' AdamW and pass that."
+                f"{type(scheduler).__name__} gives Cerebras' Adam a decoupled weight decay in "
+                "addition to its own l2_regularization_rate. jaxoptim supports either one, but "
+                "not both. For the decoupled one, load the state into Cerebras' AdamW and pass "
+                "that."
             )
         tags = getattr(scheduler, "param_group_tags", None)
         if tags is not None and set(tags).isdisjoint(group.get("tags", [None]) or ()):

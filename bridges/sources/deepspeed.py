@@ -24,7 +24,7 @@ _SCHEDULES = {kind.__name__: kind for kind in (WarmupLR, WarmupDecayLR, WarmupCo
 
 
 class _Adam(Equivalent):
-    """Whether its decay is decoupled is an attribute, `adam_w_mode`, which no state dict has."""
+    """The attribute `adam_w_mode` says whether the decay is decoupled. It is never saved."""
 
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
         return self is _DECOUPLED and "max_grad_norm" not in saved.groups[0]
@@ -37,14 +37,14 @@ class _Adam(Equivalent):
 
     def read_arguments(self, group: Settings) -> dict[str, Any]:
         if not group["bias_correction"]:
-            raise ConfigError(f"{self} with bias_correction=False, which jaxoptim lacks.")
+            raise ConfigError(f"{self} has bias_correction=False, which jaxoptim does not support.")
         return super().read_arguments(self.as_current(group))
 
     def read_state(
         self, group: Settings, states: Mapping[Weight, Slots], updates: int
     ) -> tuple[dict[Weight, Slots], Slots]:
         found, shared = super().read_state(group, states, updates)
-        if "step" in group:  # FusedAdam counts in the group's last parameter, for all of them.
+        if "step" in group:  # FusedAdam keeps one count for the group, in its last parameter.
             count = max((slots["step"] for slots in found.values() if slots), default=0)
             found = {weight: own and {**own, "step": count} for weight, own in found.items()}
         return found, shared
@@ -71,7 +71,7 @@ _COUPLED = _record("Adam", "L2Adam")
 
 
 def schedule_of(name: str, arguments: Mapping[str, Any], index: int, lr: float) -> Schedule:
-    """One group's schedule, from a scheduler's arguments. `lr` is the group's rate before it."""
+    """Builds one group's schedule from a scheduler's arguments. `lr` is the initial rate."""
     own = {k: v[index] if isinstance(v, list | tuple) else v for k, v in arguments.items()}
     own.pop("last_batch_iteration", None)
     peak = "lr" if name == "WarmupCosineLR" else "warmup_max_lr"
@@ -90,7 +90,7 @@ class _Schedulers(SchedulerFamily):
         rates = [schedule_of(name, arguments, index, plain(group["lr"])) for index, group in groups]
         if not any(getattr(rate, "lr", 0) or getattr(rate, "warmup_max_lr", 0) for rate in rates):
             raise ConfigError(
-                "its highest rate is not saved. Add warmup_max_lr, or lr for a cosine"
+                "its peak rate is not saved. Add warmup_max_lr, or lr for WarmupCosineLR"
             )
         return GivenSchedule(optimizer, rates)
 

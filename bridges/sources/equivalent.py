@@ -1,4 +1,4 @@
-"""The record of a class that computes just what another package's class does."""
+"""The record of a class that computes exactly the same as a class of another package."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from bridges.sources.torch_optimizer import TorchOptimizer
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Equivalent(TorchOptimizer):
-    """Its runs go on under that other class's entry, so it adds nothing to the registry.
+    """Its runs continue under the other class's entry, so it adds nothing to the registry.
 
     Attributes:
         classes: The package's names for it. Messages use the first.

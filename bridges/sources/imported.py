@@ -1,4 +1,4 @@
-"""Records for classes that jaxoptim has no copy of. Their entries name them by a dotted path."""
+"""Records for classes that have no reference. Their entries name them by a dotted path."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -15,11 +15,11 @@ from bridges.sources.torch_optimizer import Count, TorchOptimizer
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Imported(TorchOptimizer):
-    """A class whose package is imported only to write or to check a state, never to read one.
+    """A class whose package is imported only to write or check a state, never to read one.
 
     Attributes:
-        signs: Keys of its groups that together show a file to be its own. None stands for a class
-            whose files look like another's, which is taken only where something names it.
+        signs: Keys of its groups that together show that it wrote a file. It is None if its files
+            look like those of another class. Then it is selected only if something names it.
     """
 
     signs: Collection[str] | None
@@ -38,7 +38,7 @@ class Imported(TorchOptimizer):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CountsInGroup(Imported):
-    """A class whose count is the group's, and so holds for a parameter without state too.
+    """A class that keeps one count per group, which also applies to parameters without state.
 
     Its rule has "step" among its `group_scalars`.
 
@@ -50,7 +50,7 @@ class CountsInGroup(Imported):
     marks_start: bool = False
 
     def group_scalars(self, group: Settings) -> Slots:
-        """The rule's `group_scalars`, from a group."""
+        """Returns the rule's `group_scalars` for a group."""
         return {"step": self.count(group, {}) or 0}
 
     def read_state(

@@ -1,4 +1,4 @@
-"""torch's L-BFGS, which keeps its memory with its first parameter, as flat vectors over all."""
+"""torch's L-BFGS. Its history is in the first parameter's state, as vectors over all weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -50,7 +50,9 @@ class _LBFGS(TorchOptim):
         if any(len(state[ring]) != pairs for ring in _RINGS):
             raise MigrationError("LBFGS's ro, old_dirs and old_stps differ in length.")
         if pairs > size:
-            raise MigrationError(f"LBFGS holds {pairs} pairs. Raise history_size to that many.")
+            raise MigrationError(
+                f"LBFGS holds {pairs} pairs. Increase history_size to that number."
+            )
         starts = np.cumsum([0, *(_real_size(weight.tensor) for weight in states)]).tolist()
         for vector in (*(state[key] for key in _VECTORS), *state["old_dirs"], *state["old_stps"]):
             if vector.shape != (starts[-1],) or vector.dtype.kind == "c":
@@ -89,7 +91,7 @@ class _LBFGS(TorchOptim):
 
         pairs, size = int(shared["pairs"]), len(shared["ro"])
         ring = [index % size for index in range(max(0, pairs - size), pairs)]
-        rate = float(group["lr"])  # torch keeps a step that is just the rate as a Python number.
+        rate = float(group["lr"])  # If the step size equals the rate, torch keeps a Python float.
         memory = {
             "d": direction,
             "t": rate if shared["t"].dtype.type(rate) == shared["t"] else scalar(shared["t"]),

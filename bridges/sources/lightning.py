@@ -19,7 +19,7 @@ def _weight_averaging(callback: Any) -> Averager | None:
     if (parts := averaged_model(callback._average_model)) is None:
         raise MigrationError(
             f"{type(callback).__name__} has no averaged model before trainer.fit. Pass a "
-            "torch.optim.swa_utils.AveragedModel of the module in its place."
+            "torch.optim.swa_utils.AveragedModel of the module instead."
         )
     owner = callback.should_update.__qualname__.partition(".")[0]
     if owner == "WeightAveraging" or parts.settings is None:

@@ -1,4 +1,4 @@
-"""Classes whose files could be taken for those of another, supported one."""
+"""Classes whose files look like those of another, supported class."""
 
 from bridges.sources.source import LookAlike, Source
 

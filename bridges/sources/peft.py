@@ -14,12 +14,12 @@ _NAMED = re.compile(rf"\.({ADAPTER})\.[^.]+|\.modules_to_save\.[^.]+")
 
 
 def saved_name(name: str) -> str:
-    """A live name without the adapter's own name, which is usually "default"."""
+    """Returns a live name without the adapter's own name, which is usually "default"."""
     return _NAMED.sub(lambda found: f".{found[1]}" if found[1] else "", name)
 
 
 def _saved_names(model: torch.nn.Module) -> Mapping[str, str]:
-    # Of several adapters, the one that trains comes last and wins.
+    # If there are several adapters, the trained one comes last and overrides the others.
     params = sorted(model.named_parameters(), key=lambda each: each[1].requires_grad)
     names = [name for name, _ in params if _NAMED.search(name)]
     return {name: PREFIX + saved_name(name).removeprefix(PREFIX) for name in names}

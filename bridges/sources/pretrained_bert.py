@@ -31,7 +31,7 @@ class _BertAdam(Referenced):
         if kind not in _NAMES:
             raise MigrationError(
                 f"BertAdam's schedule is a {kind}, which jaxoptim does not know. Put one of the "
-                "package's own in its groups, or use jaxoptim.bert_adam(schedule=...)."
+                "package's own schedules in its groups, or use jaxoptim.bert_adam(schedule=...)."
             )
         own = fields(schedule) if is_saved else vars(schedule)
         check_values(own, _NUMBERS, "BertAdam's schedule", required=("warmup", "t_total"))
@@ -39,12 +39,12 @@ class _BertAdam(Referenced):
             "schedule": _NAMES[kind]
         }
         if found["schedule"] == "warmup_cosine_warmup_restarts" and found.get("cycles"):
-            found["warmup"] /= found["cycles"]  # It keeps its warm-up as a share of a cycle.
+            found["warmup"] /= found["cycles"]  # It stores its warm-up as a fraction of a cycle.
         return super().read_arguments({**group, **found})
 
 
 def _early(group: Settings) -> Settings:
-    """Early releases take "no warm-up" for one of −1, which halves the linear decay."""
+    """Early releases treat "no warm-up" as a warm-up of −1, which halves the linear decay."""
     check_values(group, _NUMBERS, "BertAdam")
     decays = group["schedule"] == "warmup_linear" and group.get("t_total", -1) != -1
     return {**group, "lr": group["lr"] / 2} if decays and group.get("warmup", -1) == -1 else group

@@ -17,7 +17,7 @@ from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.transforms.lookahead import Lookahead
 
 _COUNTER = "step_counter"
-# Two of its classes derive from torch's, and save whatever settings the torch beneath them has.
+# Two of its classes inherit from torch's, so they also save the settings of the installed torch.
 _INHERITED = ("foreach", "maximize", "differentiable", "capturable")
 
 
@@ -27,14 +27,14 @@ class _SlmLab(Referenced):
 
 
 class _Lookahead(Wrapper):
-    """It shares its groups and state with the optimizer inside, and saves only those."""
+    """It shares its groups and state with the inner optimizer, and saves only those."""
 
     def matches(self, optimizer: Any) -> bool:
         kept = getattr(optimizer, "defaults", {})
         return steps_as(optimizer, "Lookahead") and {"alpha", "k", "slow_weights"} <= set(kept)
 
     def unwrap(self, wrapper: Any, parts: Unwrapped) -> Unwrapped:
-        # The original loads a state dict into itself alone, and keeps its slow weights from before.
+        # The original loads a state dict only into the wrapper, and keeps its old slow weights.
         just_loaded = wrapper.state is not parts.state and not any(
             parts.kind.count(group, parts.state.get(param, {}))
             for group in parts.groups

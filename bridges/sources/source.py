@@ -1,4 +1,4 @@
-"""The record of a package whose runs the bridge carries over, and the parts that it may have."""
+"""The record that describes a source, and the parts that it may have."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,13 +18,13 @@ from jaxoptim.transforms.lookahead import Lookahead
 
 @dataclasses.dataclass(frozen=True)
 class Unwrapped:
-    """A live optimizer over the model's own parameters, and what its wrappers keep beside it.
+    """A live optimizer in terms of the model's parameters, with the state of its wrappers.
 
     Its tensors are the objects' own, or views of them.
 
     Attributes:
-        kind: Its class.
-        origin: Whose class that is: "reference", "original", "copy" or "user".
+        kind: The record of its class.
+        origin: Where the class comes from: "reference", "original", "copy" or "user".
         objects: The optimizer, and then each wrapper around it.
         groups: Its groups, with the model's parameters under "params".
         state: The state of each of those parameters.
@@ -33,7 +33,7 @@ class Unwrapped:
         masters: The float32 copy of each parameter.
         scaling: A wrapper's own loss scale.
         scaler: A `GradScaler` that a wrapper steps.
-        calls: The updates that a wrapper has counted.
+        calls: The number of updates that a wrapper has counted.
         loop: What a wrapper knows about the training loop.
     """
 
@@ -52,7 +52,7 @@ class Unwrapped:
 
 
 class Wrapper:
-    """An object around an optimizer. By default it only passes each step on."""
+    """An object that wraps an optimizer. By default, it only forwards each step."""
 
     def matches(self, optimizer: Any) -> bool:
         raise NotImplementedError
@@ -61,11 +61,11 @@ class Wrapper:
         return wrapper.optimizer
 
     def unwrap(self, wrapper: Any, parts: Unwrapped) -> Unwrapped:
-        """`parts`, which describes the optimizer inside, with what the wrapper adds."""
+        """Adds the wrapper's state to `parts`, which describes the inner optimizer."""
         return parts
 
     def rewrap(self, wrapper: Any, parts: Unwrapped) -> None:
-        """The inverse of `unwrap`: gives the wrapper what `parts` holds, after a change."""
+        """The inverse of `unwrap`: writes the changed `parts` back into the wrapper."""
 
     def complete(
         self,
@@ -74,7 +74,7 @@ class Wrapper:
         recipe: Recipe | None,
         notes: list[Note],
     ) -> SavedOptimizer:
-        """If this wrapper saved the optimizer, adds what the user knows and the file lacks."""
+        """If this wrapper saved the optimizer, fills the file's gaps from the user's arguments."""
         return saved
 
     def can_surround(self, saved: SavedOptimizer) -> bool:
@@ -82,20 +82,20 @@ class Wrapper:
         return True
 
     def surround(self, optimizer: torch.optim.Optimizer, saved: SavedOptimizer) -> Any:
-        """`optimizer` inside this wrapper, if that changes the updates of `saved`."""
+        """Wraps `optimizer`, if this wrapper affects the updates of `saved`."""
         return optimizer
 
     def inner_group(self, group: Group) -> Group:
-        """A recipe's group that names this wrapper, as one that names the optimizer inside."""
+        """If the group names this wrapper, returns a group that names the inner optimizer."""
         return group
 
 
 class StateLayout(NamedTuple):
-    """A way to save an optimizer other than as `torch.optim`'s state dict.
+    """A structure for a saved optimizer that differs from `torch.optim`'s state dict.
 
     Attributes:
-        matches: Whether a dict, which stands under some key, is in this layout.
-        read: Given that key, the dict and the reader of plain state dicts, it gives the optimizer.
+        matches: Takes a dict and its key, and says whether the dict has this structure.
+        read: Takes the key, the dict and the reader of plain state dicts. Returns the optimizer.
     """
 
     matches: Callable[[Mapping[Any, Any], str], bool]
@@ -106,10 +106,10 @@ class LookAlike(NamedTuple):
     """An unsupported class whose files resemble those of a supported one.
 
     Attributes:
-        name: What to call it.
+        name: Its name, for messages.
         settings: The keys of its groups.
-        slots: The keys of its state. If they are given, its files cannot be told apart from the
-            supported class's. If not, any one of `settings` shows that a file is its own.
+        slots: The keys of its state. They are given if its files cannot be distinguished from those
+            of the supported class. Otherwise any one of `settings` shows that it wrote a file.
     """
 
     name: str
@@ -135,26 +135,27 @@ class Averager(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """All that the bridge knows about one package.
+    """Everything that the bridge knows about one source.
 
     Attributes:
         name: Its name in the registry and in recipes.
         optimizers: Its optimizer classes.
-        wrappers: Its objects that go around an optimizer.
-        layouts: Its own ways to save an optimizer.
-        look_alikes: Its unsupported classes that could be taken for supported ones.
-        unsupported: Its other classes, each with keys of a group or a state that together show it.
+        wrappers: Its objects that wrap an optimizer.
+        structures: Its own structures for a saved optimizer.
+        look_alikes: Its unsupported classes that look like supported ones.
+        unsupported: Its other classes, each with the group or state keys that identify it.
         schedulers: Its scheduler classes.
-        bookkeeping: Keys that it adds to any optimizer's groups or state, which no rule reads.
+        bookkeeping: Keys that it adds to any optimizer's groups or state, and that no rule reads.
         scheduler_counts_updates: Whether its loop steps the scheduler from the first update on.
-        unwrap_scheduler: For one of its wrappers around a scheduler, it gives the scheduler inside
-            and how often that steps after each update. For anything else it gives None.
-        decode_slots: Given a parameter's state, it unpacks what its classes store in a special
-            form, and leaves all else as it is.
-        averager: For one of its objects that average weights, it gives the parts. Else None.
-        saved_names: For one of its models, it gives the name under which each tensor is saved.
-        adapter_factors: For one of its layers, it gives the factor on each low-rank adapter's
-            output, by the `id` of the adapter's second matrix.
+        unwrap_scheduler: Takes one of its scheduler wrappers, and returns the inner scheduler and
+            its number of steps per update. Returns None for any other object.
+        decode_slots: Takes a parameter's state, and decodes the entries that its classes store in a
+            special form. Other entries are not changed.
+        averager: Takes one of its objects that average weights, and returns the parts. Returns None
+            for any other object.
+        saved_names: Takes one of its models, and returns the name under which each tensor is saved.
+        adapter_factors: Takes one of its layers, and returns the factor on the output of each
+            low-rank adapter, by the `id` of the adapter's second matrix.
     """
 
     name: str
@@ -174,7 +175,7 @@ class Source:
 
 
 def own_code(step: Any) -> Any:
-    """A `step` method without the profiling and bookkeeping that torch wraps around it."""
+    """Returns a `step` method without the profiling and bookkeeping that torch wraps around it."""
     step = getattr(step, "__func__", step)
     while hasattr(step, "__wrapped__") and package_of(step) == "torch":
         step = step.__wrapped__
@@ -182,17 +183,17 @@ def own_code(step: Any) -> Any:
 
 
 def package_of(function: Any) -> str:
-    """The package whose code a function is."""
+    """Returns the name of the package that defines a function."""
     # Not `__module__`, which `functools.wraps` copies.
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
 
 
 def stepping_classes(kind: type) -> list[type]:
-    """A class, and those of its bases whose `step` it has not changed."""
+    """Returns a class, and those of its base classes that have the same `step`."""
     step = own_code(getattr(kind, "step", None))
     return [base for base in kind.__mro__ if step and own_code(getattr(base, "step", None)) is step]
 
 
 def steps_as(optimizer: Any, name: str) -> bool:
-    """Whether an object steps as a class of this name does."""
+    """Whether an object has the `step` of a class with this name."""
     return any(base.__name__ == name for base in stepping_classes(type(optimizer)))

@@ -13,21 +13,21 @@ _COUNTS = (1, 2, 7, 1000, 10**6)
 
 
 def averaged_model(holder: Any) -> Averager | None:
-    """The parts of an `AveragedModel`, or None for anything else."""
+    """Returns the parts of an `AveragedModel`, or None for any other object."""
     if not isinstance(holder, AveragedModel):
         return None
     return Averager(holder, holder.module, _settings(holder), holder.n_averaged)
 
 
 def _settings(holder: Any) -> Average | None:
-    """Its function is any code, so what that does to some numbers shows which average it is."""
+    """Identifies the average by running its function, which may be any code, on test values."""
     if own_code(holder.update_parameters) is not own_code(AveragedModel.update_parameters):
         return None
     if holder.avg_fn is None and holder.multi_avg_fn is None:
         return Average(None, copy_first=True)
     try:
         results = [_folded(holder, count) for count in _COUNTS]
-    except Exception:  # Whatever foreign code raises, its settings are unknown.
+    except Exception:  # If the user's code raises, the settings are unknown.
         return None
     decay = results[0][0]
     for settings, decays in (decay, [decay] * len(_COUNTS)), (None, [n / (n + 1) for n in _COUNTS]):
@@ -44,7 +44,7 @@ def _is_mix(result: list[float], share: float) -> bool:
 
 
 def _folded(holder: Any, count: int) -> list[float]:
-    """The shares of the old average and of the new sample, after `count` samples."""
+    """Returns the weights of the old average and of the new sample, after `count` samples."""
     old, new = torch.eye(2, dtype=torch.float64)
     if holder.avg_fn is not None:
         return holder.avg_fn(old, new, torch.tensor(count)).tolist()

@@ -16,7 +16,10 @@ from jaxoptim.core.registry import OPTIMIZERS
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchOptim(TorchOptimizer):
-    """One of torch's own classes. `optional` lists its settings in the order of their arrival."""
+    """A class of `torch.optim`.
+
+    `optional` lists its settings in the order that torch added them.
+    """
 
     counts: Count = Count.NUMBER | Count.SCALAR  # It became a tensor in 1.12.
     packages: Sequence[str] = ("torch.optim",)
@@ -33,7 +36,7 @@ class TorchOptim(TorchOptimizer):
         return True
 
     def assumed_count(self, group: Settings, state: Slots, updates: int) -> int:
-        return int(any(value is not None for value in state.values()))  # Whether it has begun.
+        return int(any(value is not None for value in state.values()))  # 1 if it has had an update.
 
     def write_slots(self, group: Settings, param: torch.Tensor, slots: Slots) -> dict[str, Any]:
         return self._state(group, param, slots) if slots["step"] else {}
@@ -55,7 +58,7 @@ class TorchOptim(TorchOptimizer):
 
 
 class _Adam(TorchOptim):
-    """Adam and AdamW, whose files differed in nothing until they saved `decoupled_weight_decay`."""
+    """Adam and AdamW, whose files were identical until they saved `decoupled_weight_decay`."""
 
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
         is_adamw = self.entry.name == "AdamW"
@@ -89,7 +92,7 @@ class _Adafactor(TorchOptim):
 
 
 class LikeAdagrad(TorchOptimizer):
-    """It makes its state at construction, from the constructor's value and not the group's."""
+    """Its constructor makes the state, from its own argument and not from the group's value."""
 
     def read_outside(self, optimizer: Any) -> dict[str, Any]:
         return {"initial_accumulator_value": optimizer.defaults["initial_accumulator_value"]}

@@ -1,4 +1,4 @@
-"""All that the bridge knows about one of torch's optimizer classes, in both directions."""
+"""Describes one torch optimizer class, and converts its state in both directions."""
 
 import dataclasses
 import enum
@@ -23,11 +23,11 @@ from jaxoptim.core.registry import Entry
 from jaxoptim.core.state import RuleState, find_states, slot_templates
 
 _OURS_ALONE = ("mask", "layout", "initial_lr")
-"""Arguments of a factory that are no setting of a torch group."""
+"""Arguments of a factory that are not settings of a torch group."""
 
 
 class Count(enum.Flag):
-    """How a class keeps the number of a parameter's updates."""
+    """How a class stores the number of a parameter's updates."""
 
     NONE = enum.auto()
     NUMBER = enum.auto()
@@ -46,27 +46,29 @@ class Count(enum.Flag):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchOptimizer:
-    """One torch class. The defaults suit a class that has its rule's arguments and slots.
+    """The record of one torch class.
+
+    The defaults suit a class that has the same arguments and slots as its rule.
 
     Attributes:
-        entry: The rule, in the registry.
-        slots: The keys that a parameter's state may have. By default they are the rule's.
-        counts: The ways in which its releases keep their count.
-        packages: The packages that define a class of the entry's name.
-        marks: Settings that show a class of that name to be this one, wherever it is defined.
-        stores: Settings that it saves, but that are no argument.
-        optional: Arguments and settings that a saved group may lack.
-        since: The first release of torch for each (argument, value) that not all of them compute.
-        unsaved: Arguments that no group holds. `read_outside` finds them on the object.
-        slot_names: The class's key for each slot that it names otherwise.
-        stored_as: The group's key for each argument that it stores under another.
-        scratch: Keys of its state that each step computes afresh, with their starting values.
-        continues: Other optimizers that are special cases of this one, so that it takes their runs.
+        entry: The rule's entry in the registry.
+        slots: The keys that a parameter's state may have. The default is the rule's slots.
+        counts: The ways in which its releases store their count.
+        packages: The packages that define a class with the entry's name.
+        marks: Settings that identify a class with that name as this one, in any package.
+        stores: Settings that it saves but that are not arguments.
+        optional: Arguments and settings that may be missing from a saved group.
+        since: The first torch release that supports an (argument, value), if not all do.
+        unsaved: Arguments that are in no group. `read_outside` reads them from the object.
+        slot_names: The class's key for each slot that has a different name in the rule.
+        stored_as: The group's key for each argument that is stored under a different name.
+        scratch: Keys of its state that each step recomputes, with their initial values.
+        continues: Optimizers that are special cases of this one, so it can continue their runs.
         needs_loss: Whether a step evaluates the loss.
-        sparse: Whether it takes only sparse gradients.
-        bound: The largest error of a parity check in float64.
-        original_bound: That bound against the original package, if that is less precise.
-        parity_settings: Arguments with which `jaxoptim parity` checks it.
+        sparse: Whether it accepts only sparse gradients.
+        bound: The largest error that a parity check in float64 allows.
+        original_bound: The bound for the original package, if that is less precise.
+        parity_settings: The arguments with which `jaxoptim parity` checks it.
     """
 
     entry: Entry
@@ -94,7 +96,7 @@ class TorchOptimizer:
 
     @property
     def names(self) -> Sequence[tuple[str, str]]:
-        """Each source and class name that stands for it."""
+        """Each (source, class name) that refers to this record."""
         return [(self.entry.source, self.entry.name)]
 
     @property
@@ -103,14 +105,14 @@ class TorchOptimizer:
 
     @property
     def is_installed(self) -> bool:
-        """Whether the class can be had. An older torch lacks some."""
+        """Whether the class can be imported. Older releases of torch do not have all classes."""
         try:
             return bool(self.torch_class)
         except MigrationError:
             return False
 
     def too_new(self, arguments: Settings) -> str | None:
-        """Names a setting that the installed torch would ignore or refuse, if there is one."""
+        """Describes a setting that the installed torch would ignore or refuse, if there is one."""
         for (key, value), release in self.since.items():
             if arguments.get(key) == value and not compat.is_at_least("torch", release):
                 return f"{key}={value!r}, for which {self} needs torch {release}"
@@ -129,7 +131,7 @@ class TorchOptimizer:
     # Recognising the class
 
     def has_layout(self, saved: SavedOptimizer) -> bool:
-        """Whether it could read this state: no setting is missing, and no slot is unknown."""
+        """Whether the class can read this state: no setting is missing, and no slot is unknown."""
         required = self.settings - {*self.optional, *self.unsaved, *self.entry.fixed}
         for group, states in zip(saved.groups, saved.states, strict=True):
             if not required <= set(group):
@@ -142,25 +144,25 @@ class TorchOptimizer:
         return True
 
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
-        """Given `has_layout`, whether some release writes these settings with these values."""
+        """Whether some release writes these settings with these values. Assumes `can_read`."""
         return True
 
     def is_recognisable(self, saved: SavedOptimizer) -> bool:
-        """Whether it may be taken for the writer of this state although nothing names it."""
+        """Whether this class may be inferred for the state although nothing names the class."""
         return True
 
     def is_unmistakable(self, saved: SavedOptimizer) -> bool:
-        """Whether the settings are so particular that any further key is likely the loop's."""
+        """Whether the settings identify the class so well that any other key is the loop's."""
         if "foreach" not in saved.groups[0] or not self.is_installed:
             return False
         return "foreach" in inspect.signature(self.torch_class).parameters
 
     def computes_same(self, other: "TorchOptimizer", saved: SavedOptimizer) -> bool:
-        """Whether it makes no difference which of the two classes goes on with this state."""
+        """Whether both classes would continue from this state with the same results."""
         return self.entry is other.entry
 
     def for_object(self, optimizer: Any) -> "TorchOptimizer":
-        """The record for a live optimizer of this class, where an attribute picks the rule."""
+        """Returns the record for a live optimizer, if one of its attributes selects the rule."""
         return self
 
     def check_object(self, optimizer: torch.optim.Optimizer) -> None:
@@ -169,51 +171,52 @@ class TorchOptimizer:
         if lost := sorted(stored - self.settings):
             raise MigrationError(
                 f"{self.entry.name} has the settings {listing(lost)} in torch, which its factory "
-                "does not take. Add them to it, or to the spelling= or fixed= of "
+                "does not take. Add them to the factory, or to the spelling= or fixed= of "
                 "jaxoptim.extend.register."
             )
         taken = inspect.signature(self.torch_class).parameters
         if hidden := sorted((self.arguments - stored) & set(taken)):
             raise MigrationError(
                 f"{self.entry.name} keeps {listing(hidden)} outside its groups in torch, where "
-                "neither the bridge nor a checkpoint finds them. Put them in the class's defaults."
+                "neither the bridge nor a checkpoint finds them. Add them to the class's "
+                "defaults."
             )
 
     # From torch
 
     def as_current(self, group: Settings) -> Settings:
-        """A saved group as the class's current release holds it."""
+        """Converts a saved group to the form that the class's current release uses."""
         return group
 
     def read_arguments(self, group: Settings) -> dict[str, Any]:
-        """A group's arguments as plain numbers, without what schedulers and loops put there."""
+        """Returns a group's arguments as plain numbers, without keys of schedulers and loops."""
         keys = [*self.entry.spelling, *self.entry.fixed]
         stored = {key: self.stored_as.get(key, key) for key in keys if key in self.arguments}
         found = {key: plain(group[at]) for key, at in stored.items() if at in group}
-        # A fixed argument that has another value stays, and the factory then refuses it by name.
+        # Keep a fixed argument that has another value, so that the factory refuses it by name.
         fixed = self.entry.fixed
         return {
             key: value for key, value in found.items() if key not in fixed or value != fixed[key]
         }
 
     def reads_rate(self, groups: Sequence[Settings]) -> bool:
-        """Whether its step reads the rate of any of these groups, so that a scheduler matters."""
+        """Whether a step reads the rate of any of these groups. If not, no scheduler matters."""
         return True
 
     def read_outside(self, optimizer: Any) -> dict[str, Any]:
-        """The arguments that a live optimizer keeps outside its groups."""
+        """Returns the arguments that a live optimizer keeps outside its groups."""
         return {}
 
     def implied_arguments(self, group: Settings, states: Sequence[Slots], dtype: Any) -> Settings:
-        """The arguments that the class takes from its state, or from the parameters' dtype."""
+        """Returns the arguments that the class derives from its state or the parameters' dtype."""
         return {}
 
     def agrees_with_none(self, key: str, value: Any, arguments: Settings) -> bool:
-        """Whether a saved value fits a recipe whose `arguments` have None for it."""
+        """Whether a saved value agrees with a recipe whose `arguments` have None for this key."""
         return True
 
     def trained_values(self, group: Settings, tensor: Tensor, state: Slots) -> Tensor:
-        """The values from which a weight trains on, given those that the model holds."""
+        """Returns the values from which training continues, given the model's values."""
         return tensor
 
     def keeps_state(self, group: Settings) -> bool:
@@ -221,30 +224,30 @@ class TorchOptimizer:
         return bool(self._slots(group))
 
     def shape_of(self, state: Slots) -> Shape | None:
-        """The shape of the parameter that has this state, if the state shows it."""
+        """Returns the shape of the parameter that has this state, if the state shows it."""
         return largest_shape(state)
 
     def shape_among(self, state: Slots, shapes: Collection[Shape]) -> Shape | None:
-        """`shape_of`, given the shapes of all weights, for a state that shows only some axes."""
+        """Like `shape_of`, but chooses among `shapes` if the state shows only some axes."""
         return self.shape_of(state)
 
     def count(self, group: Settings, state: Slots) -> int | None:
-        """How many updates a parameter has had, if that is kept."""
+        """Returns the number of updates that a parameter has had, if the class stores it."""
         kept = group if "step" not in state and Count.IN_GROUP in self.counts else state
         return int(plain(kept["step"])) if "step" in kept else None
 
     def assumed_count(self, group: Settings, state: Slots, updates: int) -> int:
-        """What stands in for a count that is not kept, after the run's `updates`."""
+        """Returns the count to use if the class stores none. The run has made `updates`."""
         if not updates and (counts := [key for key, value in state.items() if type(value) is int]):
             raise Question(
-                f"{self.entry.name} seems to count its updates in {listing(counts)}, where the "
+                f"{self.entry.name} seems to count its updates in {listing(counts)}, but the "
                 "bridge reads only 'step'.",
-                "Rename that, or pass the updates so far as {step}.",
+                "Rename that key, or pass the number of updates so far as {step}.",
             )
         return max(updates, 1 if state else 0)
 
     def renamed(self, state: Slots) -> dict[str, Any]:
-        """The entries of `state` that the rule has too, under its names and in its shapes."""
+        """Returns the entries of `state` that the rule also has, with its names and shapes."""
         ours = {theirs: slot for slot, theirs in self.slot_names.items()}
         kept = (key for key in state if state[key] is not None and key not in self.scratch)
         found = {ours.get(key, key): state[key] for key in kept}
@@ -253,7 +256,7 @@ class TorchOptimizer:
     def read_state(
         self, group: Settings, states: Mapping[Weight, Slots], updates: int
     ) -> tuple[dict[Weight, Slots], Slots]:
-        """A group's slots as the rule keeps them: for each weight, and for all together."""
+        """Converts a group's state. Returns the slots of each weight, and the shared slots."""
         found: dict[Weight, Slots] = {weight: {} for weight in states}
         for weight, state in states.items():
             if (slots := self.renamed(state)) or not self.keeps_state(group):
@@ -265,7 +268,7 @@ class TorchOptimizer:
     # To torch
 
     def construct(self, params: Any, group: Settings) -> torch.optim.Optimizer:
-        """The class on `params`, built with the settings of a group."""
+        """Builds the optimizer on `params`, with the settings of a group."""
         kind = self.torch_class
         taken = inspect.signature(kind).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
@@ -275,46 +278,47 @@ class TorchOptimizer:
         except (TypeError, ValueError) as error:
             raise MigrationError(
                 f"{kind.__module__}.{kind.__qualname__} cannot be built from the settings of its "
-                f"groups: {error}. Have it keep each of its arguments in them, under its name."
+                f"groups: {error}. Make the class store each of its arguments in its groups, "
+                "under the argument's name."
             ) from error
 
     def for_torch_class(
         self, group: Settings, states: Mapping[Weight, Slots]
     ) -> Mapping[Weight, Slots]:
-        """A group's saved states as `torch_class` loads them."""
+        """Converts a group's saved states to the form that `torch_class` can load."""
         return states
 
     def prepare(self, optimizer: Any) -> None:
         """Makes a new optimizer ready for its first step."""
 
     def group_arguments(self, arguments: Settings, group: Settings) -> Settings:
-        """A recipe's arguments as a live group would hold them."""
+        """Converts a recipe's arguments to the form that a live group has."""
         return arguments
 
     def write_state(
         self, group: Settings, slots: Mapping[torch.Tensor, Slots], shared: Slots
     ) -> dict[torch.Tensor, dict[str, Any]]:
-        """The inverse of `read_state`, for the parameters of a live group that the run trains."""
+        """The inverse of `read_state`, for the trained parameters of a live group."""
         return {param: self.write_slots(group, param, own) for param, own in slots.items()}
 
     def write_slots(self, group: Settings, param: torch.Tensor, slots: Slots) -> dict[str, Any]:
-        """One parameter's state, from the rule's slots in torch's layout."""
+        """Returns one parameter's torch state, from the rule's slots in torch's layout."""
         values = {**self.scratch, **{self.slot_names.get(key, key): slots[key] for key in slots}}
         blank = self.blank_state(group, param, stepped=bool(slots["step"]))
         if odd := [key for key in blank if blank[key] is not None and key not in values]:
             raise MigrationError(
                 f"{self.entry.name} keeps {listing(odd)} in torch, but its rule has only "
-                f"{listing(slots)}. Give the rule a slot of each name."
+                f"{listing(slots)}. Add slots with these names to the rule."
             )
         return {key: _shaped(values.get(key), like, param) for key, like in blank.items()}
 
     def blank_state(self, group: Settings, param: torch.Tensor, stepped: bool) -> Slots:
-        """A state with the keys, shapes and types that the class has for such a parameter."""
+        """Returns a state with the keys, shapes and types that the class uses for this parameter."""
         optimizer = self._specimen(group, param, stepped)
         return optimizer.state.get(optimizer.param_groups[0]["params"][0], {})
 
     def group_state(self, group: Settings, slots: Sequence[Slots]) -> Settings:
-        """What the class keeps in a live group, from the slots of the group's parameters."""
+        """Returns the state that the class keeps in a live group, from its parameters' slots."""
         if Count.IN_GROUP not in self.counts:
             return {}
         count = max(own.get("step", 0) for own in slots)
@@ -344,14 +348,14 @@ class TorchOptimizer:
         for shape in (2, 2), (2,):
             try:
                 state = jax.eval_shape(tx.init, {"w": np.zeros(shape, np.float32)})
-            except (ValueError, IndexError, TypeError, AssertionError):  # It refuses this rank.
+            except (ValueError, IndexError, TypeError, AssertionError):  # Unsupported rank.
                 continue
             found.update(*(slot_templates(node)["w"] for node in find_states(state, RuleState)))
         return {self.slot_names.get(slot, slot) for slot in found - {"step"}}
 
 
 class Referenced(TorchOptimizer):
-    """A class whose copy in `bridges.references` gives the layout of its state without a step."""
+    """A class whose version in `bridges.references` can create its state without a step."""
 
     def blank_state(self, group: Settings, param: torch.Tensor, stepped: bool) -> Slots:
         if self.torch_class.LAZY and not stepped:
@@ -361,7 +365,7 @@ class Referenced(TorchOptimizer):
 
 
 def largest_shape(state: Slots) -> Shape | None:
-    """The shape of a state's largest slot."""
+    """Returns the shape of a state's largest slot."""
     shapes = [
         tuple(value.shape) for key, value in state.items() if is_tensor(value) and key != "step"
     ]

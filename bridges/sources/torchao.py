@@ -33,7 +33,7 @@ def _decode(state: Slots) -> Slots:
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Adam(Equivalent, TorchOptim):
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
-        return False  # Once decoded, its files are those of torch's class, which reads them.
+        return False  # After decoding, its files are the same as those of torch's class.
 
 
 def _record(name: str) -> _Adam:

@@ -29,7 +29,7 @@ def _matches(node: Mapping[Any, Any], key: str) -> bool:
     state = node.get("state")
     if set(node) != {"state"} or not isinstance(state, dict):
         return False
-    # Plain SGD has no slots. Then only its key shows that it is no config.
+    # Plain SGD has no slots. Then only its key distinguishes it from a config.
     return all(map(_is_slots, state.values())) and (
         "optim" in key.lower() or any(map(_has_usual_slot, state.values()))
     )
