@@ -48,7 +48,7 @@ def _options(
 
 
 def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
-    """`command`, with bad input reported in one message rather than a traceback."""
+    """Wraps a command so that it reports bad input in one message, without a traceback."""
 
     @functools.wraps(command)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ for _name, _command in _COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Runs the command line, and exits: 0 if all is well, 1 on a miss, 2 on bad input."""
+    """Runs the command line. The exit status is 0, or 1 for a failed check, or 2 for bad input."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A legacy code page lacks some characters.
             stream.reconfigure(errors="backslashreplace")

@@ -21,15 +21,16 @@ from jaxoptim.recipe.recipe import Recipe
 Checkpoint = Annotated[str, typer.Argument(help="A checkpoint's file or folder, or a gs:// path.")]
 With = Annotated[
     list[str] | None,
-    typer.Option("--with", metavar="FILE", help="A file that was saved with it. Repeatable."),
+    typer.Option("--with", metavar="FILE", help="Another file of the same checkpoint. Repeatable."),
 ]
 Weights = Annotated[
-    list[str] | None, typer.Option(metavar="KEY", help="The key of the weights. Repeatable.")
+    list[str] | None,
+    typer.Option(metavar="KEY", help="The key of the trained weights. Repeatable."),
 ]
 
 
 def as_flag(argument: str, *value: Any) -> str:
-    """An argument of `bridges.load`, and any value for it, as the command takes them."""
+    """Formats an argument of `bridges.load`, and its suggested value, as a command-line flag."""
     flag = f"--{argument.replace('_', '-')}"
     match value:
         case (dict() as mapping,):
@@ -45,7 +46,7 @@ def as_flag(argument: str, *value: Any) -> str:
 
 @contextlib.contextmanager
 def speaking_of_flags() -> Iterator[None]:
-    """Has questions name flags."""
+    """Makes the remedies in errors name flags instead of Python keywords."""
     try:
         yield
     except Question as error:
@@ -53,7 +54,7 @@ def speaking_of_flags() -> Iterator[None]:
 
 
 def pairs(flag: str, items: Sequence[str] | None) -> dict[str, str]:
-    """Repeated `KEY=VALUE` as a dict."""
+    """Parses repeated `KEY=VALUE` items into a dict."""
     for item in items or ():
         if "=" not in item:
             raise ConfigError(f"{flag} has {item!r}. Write it as KEY=VALUE.")
@@ -61,7 +62,7 @@ def pairs(flag: str, items: Sequence[str] | None) -> dict[str, str]:
 
 
 def values(flag: str, items: Sequence[str] | None) -> dict[str, Any]:
-    """`pairs`, where a value that reads as JSON is that."""
+    """Like `pairs`, but parses each value as JSON if possible."""
 
     def value(text: str) -> Any:
         try:
@@ -73,12 +74,12 @@ def values(flag: str, items: Sequence[str] | None) -> dict[str, Any]:
 
 
 def read_names(text: str | None) -> Any:
-    """Names, or `INDEX=NAME`, between commas or on the lines of a file; or a JSON file."""
+    """Parses `--names`: names or `INDEX=NAME` items, inline or in a text or JSON file."""
     if text is None:
         return None
     try:
         text = pathlib.Path(text).read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:  # Then it is the names themselves, unless it looks like a file's.
+    except OSError as error:  # The text is then the names, unless it looks like a file name.
         if text.endswith((".txt", ".json")):
             raise ConfigError(f"--names cannot read {text}: {error.strerror}.") from None
     if text.lstrip().startswith(("[", "{")):
@@ -91,14 +92,14 @@ def read_names(text: str | None) -> Any:
 
 
 def read_recipe(path: pathlib.Path, facts: dict[str, Any]) -> Recipe:
-    """What `Recipe.to_json` wrote, or a config of one of the stacks."""
+    """Reads a file from `Recipe.to_json`, or a config of a supported source."""
     with path.open("rb") as file:
         is_ours = re.match(rb'\s*\{\s*"format": \d+,\s*"recipe"', file.read(100))
     return Recipe.from_json(path.read_bytes()) if is_ours else read_config(path, **facts)
 
 
 def function(flag: str, target: str) -> Any:
-    """The user's own `module:function`. The current folder is searched too."""
+    """Imports the user's `module:function`. The current folder is searched too."""
     module, _, name = target.partition(":")
     sys.path.append("")
     try:

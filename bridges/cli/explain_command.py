@@ -28,28 +28,38 @@ _IDENTITY = ("name", "optimizer", "arguments", "params", "source", "within", "op
 
 def explain(
     config: Annotated[pathlib.Path, typer.Argument(help="A YAML or JSON config.")],
-    source: Annotated[str | None, typer.Option(help="Its stack, if not detected.")] = None,
+    source: Annotated[
+        str | None, typer.Option(help="The config's source, if it is not detected.")
+    ] = None,
     steps_per_epoch: Annotated[
-        str | None, typer.Option(metavar="N", help="Batches in an epoch.")
+        str | None, typer.Option(metavar="N", help="The number of batches in an epoch.")
     ] = None,
     total_steps: Annotated[
-        str | None, typer.Option(metavar="N", help="Batches in the run.")
+        str | None, typer.Option(metavar="N", help="The number of batches in the run.")
     ] = None,
     fact: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any other fact. Repeatable.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE", help="Any other number that the config needs. Repeatable."
+        ),
     ] = None,
     at: Annotated[
-        str | None, typer.Option(metavar="STEPS", help="Show the rates at these, as 0,100,2e4.")
+        str | None,
+        typer.Option(
+            metavar="STEPS", help="The steps at which to show the rates, such as 0,100,2e4."
+        ),
     ] = None,
     param: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Show its group. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Show the group of this parameter. Repeatable."),
     ] = None,
     plot_file: Annotated[
-        pathlib.Path | None, typer.Option("--plot", metavar="FILE", help="Draw the rates there.")
+        pathlib.Path | None,
+        typer.Option("--plot", metavar="FILE", help="Plot the rates to this file."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show a config's groups, their optimizers, their rates over time and the quirks met."""
+    """Show a config's groups, optimizers, learning rates over time and quirks."""
     lengths = {"steps_per_epoch": steps_per_epoch, "total_steps": total_steps}
     facts = dict(map(_fact, fact or ())) | {k: v for k, v in lengths.items() if v is not None}
     with warnings.catch_warnings(record=True) as caught:
@@ -137,7 +147,7 @@ def _some(names: list[str], joint: str = "or") -> str:
 
 
 def _settings(data: Data, but: tuple[str, ...]) -> list[str]:
-    """The fields that differ from their defaults."""
+    """Formats the fields that differ from their defaults."""
     fields = [field for field in dataclasses.fields(data) if field.name not in but]
     values = {f.name: value for f in fields if (value := getattr(data, f.name)) != f.default}
     return [f"{name}={_brief(value)}" for name, value in values.items()]

@@ -11,7 +11,7 @@ from jaxoptim.dialects.schema import one_of, parse
 
 
 def list_all(
-    source: Annotated[str | None, typer.Option(help="Only this source's.")] = None,
+    source: Annotated[str | None, typer.Option(help="Show only this source.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the names as JSON.")] = False,
 ) -> None:
     """Show every optimizer and schedule by source, with its arguments."""

@@ -30,13 +30,20 @@ def migrate(
     others: With = None,
     weights: Weights = None,
     names: Annotated[
-        str | None, _flag("FILE|A,B", "The optimizer's parameters in its order, or INDEX=NAME.")
+        str | None,
+        _flag("FILE|A,B", "The names of the optimizer's parameters in its order, or INDEX=NAME."),
     ] = None,
-    model: Annotated[str | None, _flag("MODULE:FUNCTION", "Builds the torch model.")] = None,
-    base: Annotated[str | None, _flag("FOLDER", "The model that adapters were put on.")] = None,
+    model: Annotated[
+        str | None, _flag("MODULE:FUNCTION", "A function that builds the torch model.")
+    ] = None,
+    base: Annotated[str | None, _flag("FOLDER", "The base model of LoRA adapters.")] = None,
     frozen: Annotated[list[str] | None, _flag("GLOB", "Frozen parameters. Repeatable.")] = None,
     optimizer: Annotated[
-        list[str] | None, _flag("NAME", "Its class, such as AdamW, or 'none'. Repeatable.")
+        list[str] | None,
+        _flag(
+            "NAME",
+            "The optimizer's class, such as AdamW. 'none' loads only the weights. Repeatable.",
+        ),
     ] = None,
     scheduler: Annotated[
         str | None, _flag("NAME", "One of torch's or the Trainer's schedulers, or 'none'.")
@@ -45,7 +52,12 @@ def migrate(
         list[str] | None, _flag("KEY=VALUE", "An argument of that scheduler. Repeatable.")
     ] = None,
     rate: Annotated[
-        str | None, _flag("MODULE:FUNCTION", "Gives the rate of an update, if the loop set it.")
+        str | None,
+        _flag(
+            "MODULE:FUNCTION",
+            "A function from the update's number to its learning rate, if the loop set the rate "
+            "by hand.",
+        ),
     ] = None,
     recipe: Annotated[
         pathlib.Path | None, _flag("FILE", "The run's config, or a recipe as JSON.")
@@ -53,34 +65,59 @@ def migrate(
     fact: Annotated[
         list[str] | None, _flag("KEY=VALUE", "A fact that the config needs. Repeatable.")
     ] = None,
-    max_norm: Annotated[float | None, _flag("X", "The bound on the gradients' norm.")] = None,
+    max_norm: Annotated[
+        float | None, _flag("X", "The limit for clipping the gradients' norm.")
+    ] = None,
     norm_type: Annotated[float, _flag("P", "The order of that norm.")] = 2.0,
-    clip_value: Annotated[float | None, _flag("X", "The bound on each entry.")] = None,
+    clip_value: Annotated[
+        float | None, _flag("X", "The limit for clipping each entry of the gradients.")
+    ] = None,
     adaptive_clip: Annotated[float | None, _flag("X", "The factor of adaptive clipping.")] = None,
-    accumulate: Annotated[int | None, _flag("N", "Micro-batches to an update.")] = None,
+    accumulate: Annotated[int | None, _flag("N", "The number of micro-batches per update.")] = None,
     average: Annotated[
-        str | None, _flag("DECAY", "Continues a saved average of the weights, or 'none'.")
+        str | None,
+        _flag(
+            "DECAY",
+            "The decay with which a saved average of the weights continues. 'none' drops it.",
+        ),
     ] = None,
-    total_steps: Annotated[int | None, _flag("N", "Updates in the whole run.")] = None,
-    steps_per_epoch: Annotated[int | None, _flag("N", "Updates to a scheduler step.")] = None,
+    total_steps: Annotated[
+        int | None, _flag("N", "The number of updates in the whole run.")
+    ] = None,
+    steps_per_epoch: Annotated[
+        int | None, _flag("N", "The number of updates per scheduler step.")
+    ] = None,
     scheduler_steps_per_update: Annotated[
-        int | None, _flag("N", "Scheduler steps after each update.")
+        int | None, _flag("N", "The number of scheduler steps per update.")
     ] = None,
-    step: Annotated[int | None, _flag("N", "Updates so far, if nothing counts them.")] = None,
-    like: Annotated[str | None, _flag("MODULE:FUNCTION", "Builds the Flax model.")] = None,
+    step: Annotated[
+        int | None, _flag("N", "The number of updates so far, if the checkpoint has no count.")
+    ] = None,
+    like: Annotated[
+        str | None, _flag("MODULE:FUNCTION", "A function that builds the Flax model.")
+    ] = None,
     rename: Annotated[
-        list[str] | None, _flag("TORCH=FLAX", "A name in that model. NAME= drops it. Repeatable.")
+        list[str] | None,
+        _flag(
+            "TORCH=FLAX",
+            "A name that differs in the Flax model. NAME= drops the tensor. Repeatable.",
+        ),
     ] = None,
     convert: Annotated[
-        list[str] | None, _flag("NAME=LAYOUT", "A weight's layout in that model. Repeatable.")
+        list[str] | None, _flag("NAME=LAYOUT", "A weight's layout in the Flax model. Repeatable.")
     ] = None,
     join: Annotated[
-        list[str] | None, _flag("NAME=A,B", "Siblings that share a leaf in that model. Repeatable.")
+        list[str] | None,
+        _flag("NAME=A,B", "Sibling layers that share one leaf in the Flax model. Repeatable."),
     ] = None,
-    layer_axis: Annotated[int, _flag("N", "The axis of the layers in its stacked leaves.")] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint.")] = False,
+    layer_axis: Annotated[
+        int, _flag("N", "The axis of the layers in the Flax model's stacked leaves.")
+    ] = 0,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an existing checkpoint.")
+    ] = False,
 ) -> None:
-    """Write a torch checkpoint as an Orbax folder, and check that against torch."""
+    """Convert a torch checkpoint to an Orbax folder, and check the result against torch."""
     from bridges.resolve.options import Options
     from jaxoptim.training.checkpoint import folder
 
@@ -183,11 +220,11 @@ def _migrate(
     risks = [note for note in notes if note.level is not Level.INFO]
     classes = " and ".join(dict.fromkeys(str(each.kind) for each in resolution.optimizers))
     sections = {
-        "Assumed, and not checked. These can take the run off its curve": as_sentences(
+        "Assumed, and not checked. These can make the loss differ from torch's": as_sentences(
             risks, flags.as_flag
         ),
         "Notes": as_sentences((note for note in notes if note not in risks), flags.as_flag),
-        "Checked": ["Every array reads back to the bit.", _stepped(verdict, classes)],
+        "Checked": ["Every array reads back bit for bit.", _stepped(verdict, classes)],
     }
     report = [[f"{title}:", *(f"- {x}" for x in own), ""] for title, own in sections.items() if own]
     last = f"Wrote {out} at step {run.step}. jaxoptim.restore opens it."
@@ -203,7 +240,8 @@ def _fail(cause: str) -> NoReturn:
 
 def _figures(verdict: Any) -> str:
     return (
-        f"{verdict.name!r} is {verdict.error:.1e} of its movement off (bound {verdict.bound:.1e})"
+        f"{verdict.name!r} differs by {verdict.error:.1e} of its total change (bound "
+        f"{verdict.bound:.1e})"
     )
 
 
@@ -216,10 +254,11 @@ def _stepped(verdict: Any, classes: str) -> str:
     if verdict.bound >= 1:
         return (
             f"{verdict.steps} steps on both sides show nothing: at this rate and precision, "
-            f"rounding is as large as the movement of {verdict.name!r}."
+            f"rounding is as large as the change of {verdict.name!r}."
         )
     return (
         f"{verdict.steps} steps in torch and in JAX agree on {verdict.tensors} tensors: at worst, "
         f"{_figures(verdict)}. The torch side was {classes}, with the saved state loaded into it. "
-        "That this class trained the run, with the names and the schedule above, is assumed."
+        "The check assumes that this class trained the run, with the names and the schedule "
+        "above."
     )

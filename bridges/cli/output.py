@@ -1,4 +1,4 @@
-"""Prints text as text: nothing from a user's file becomes markup or a terminal's command."""
+"""Prints plain text. Nothing from a user's file is interpreted as markup or as a control code."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _UNWRAPPED = 1000  # In a pipe or a file a row stays on one line, for grep.
 
 
 def printable(value: Any) -> str:
-    """`value` with control characters, line breaks among them, written as escapes."""
+    """Converts `value` to text, and escapes its control characters, including line breaks."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
 
 

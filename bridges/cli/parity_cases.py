@@ -13,7 +13,7 @@ from bridges.sources import kind_of_entry
 from jaxoptim.core.registry import SCHEDULES, Entry
 
 _RATE = 0.1
-# Each applies to any optimizer that has the argument, so that its terms all count.
+# Each applies to every optimizer that has the argument, so that all its terms are tested.
 _SETTINGS = {"weight_decay": 0.01, "momentum": 0.9, "amsgrad": True, "lr_decay": 0.01, "t0": 10}
 _WARM_UP = ("LinearLR", {"start_factor": 0.1, "total_iters": 20})
 _DECAY = ("ExponentialLR", {"gamma": 0.99})
@@ -42,7 +42,7 @@ def check(entry: Entry, dtype: str | None, steps: int | None) -> ParityReport:
     """Compares an optimizer with its torch class, or a schedule with its scheduler under SGD."""
     if entry in SCHEDULES:
         case = entry.name, _SCHEDULES[entry.name]
-        length = case[1].get("total_steps")  # Past it, torch raises.
+        length = case[1].get("total_steps")  # torch raises after this step.
 
         def scheduled(params: Any) -> Any:
             optimizer = torch.optim.SGD(params, lr=_RATE)

@@ -20,7 +20,10 @@ from jaxoptim.dialects.schema import one_of, parse
 def parity(
     names: Annotated[
         list[str] | None,
-        typer.Argument(help="Only these: a name (AdamW), a source (cerebras) or both (torch.SGD)."),
+        typer.Argument(
+            help="What to check: a name (AdamW), a source (cerebras) or both (torch.SGD). The default "
+            "is everything."
+        ),
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="float64 or float32. [default: float64, on a TPU float32]")
@@ -33,7 +36,7 @@ def parity(
     entries = _chosen(names or [])
     from bridges.cli.parity_cases import can_check, check  # It imports torch.
 
-    # A name that stands for no installed class is still checked, which raises the reason.
+    # If a name matches no installed class, check it anyway. That raises an error with the reason.
     asked = [_chosen([name]) for name in names or ()]
     needed = [entry for own in asked if not any(map(can_check, own)) for entry in own]
     skipped = [entry for entry in entries if entry not in needed and not can_check(entry)]
@@ -55,7 +58,7 @@ def parity(
         ]
         print_table(["Source", "Name", "Steps", "Error", "Bound", "Result"], rows)
         if absent:
-            say(f"Not checked, as their classes are not installed: {', '.join(absent)}.")
+            say(f"Not checked, because their classes are not installed: {', '.join(absent)}.")
         say(f"{len(reports) - misses} of {len(reports)} match torch on {device}.")
     if misses:
         raise typer.Exit(1)
@@ -68,7 +71,8 @@ def _chosen(names: list[str]) -> list[Entry]:
     for name in names:
         if name.lower() not in known:
             raise ConfigError(
-                f"Nothing to check is called {name!r}. {suggestion(name, known.values())}"
+                f"There is no optimizer, schedule or source called {name!r}. "
+                f"{suggestion(name, known.values())}"
             )
     wanted = {name.lower() for name in names} or set(known)
     return [entry for entry in entries if wanted & {key.lower() for key in keys[entry]}]

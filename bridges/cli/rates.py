@@ -23,13 +23,13 @@ _MOST_LABELS = 10  # The colours then repeat.
 
 
 def rates_of(recipe: Recipe, group: Group, steps: Sequence[int]) -> list[float]:
-    """The group's rate after each of these numbers of calls."""
+    """Returns the group's rate after each of these numbers of calls."""
     alone = dataclasses.replace(recipe, groups=[dataclasses.replace(group, params=None)])
     return np.broadcast_to(alone.rate("", np.asarray(steps)), len(steps)).astype(float).tolist()
 
 
 def other_schedules(recipe: Recipe, steps: Sequence[int]) -> dict[str, dict[str, list[float]]]:
-    """The values of each other scheduled argument, such as a weight decay, by group."""
+    """Returns the values of the other scheduled arguments, such as a weight decay, by group."""
     found: dict[str, dict[str, list[float]]] = {}
     updates = np.asarray(steps) // _calls_per_step(recipe)
     for group in recipe.groups:
@@ -47,7 +47,7 @@ def _calls_per_step(recipe: Recipe) -> int:
 
 
 def telling_steps(recipe: Recipe, total_steps: int | None) -> list[int]:
-    """The first steps, those where a phase begins, and tenths of the run."""
+    """Returns the first steps, the steps at which a phase begins, and each tenth of the run."""
     calls = _calls_per_step(recipe)
     marks = {calls * mark for group in recipe.groups for mark in _group_marks(group)}
     last = min(total_steps or recipe.total_steps or max(marks, default=0) or _ENDLESS, LAST_STEP)
@@ -64,7 +64,7 @@ def _group_marks(group: Group) -> set[int]:
 
 
 def _marks(values: Iterable[Any]) -> set[int]:
-    """The steps that the schedules among `values` mention, going by the names of their fields."""
+    """Returns the step numbers in the schedules among `values`, found by their field names."""
     marks = set()
     for value in values:
         if isinstance(value, Sequential):
@@ -91,9 +91,9 @@ def plot(recipe: Recipe, steps: Sequence[int], title: str, path: pathlib.Path) -
 
     figure = Figure(figsize=(10, 5), layout="constrained")
     suffix, formats = path.suffix[1:].lower() or "png", figure.canvas.get_supported_filetypes()
-    if suffix not in formats.keys() - {"pgf"}:  # That one would hand the labels to TeX.
+    if suffix not in formats.keys() - {"pgf"}:  # pgf would pass the labels to TeX.
         raise ConfigError(f"{path}: plots have no format {suffix!r}. {suggestion(suffix, formats)}")
-    before = [step - 1 for step in steps if step]  # A jump is then drawn upright.
+    before = [step - 1 for step in steps if step]  # This makes a jump vertical.
     grid = sorted({*steps, *before, *np.linspace(0, max(steps), 2000).astype(int).tolist()})
     curves: dict[tuple[float, ...], list[str]] = {}
     for group in recipe.groups:

@@ -1,1 +1,1 @@
-"""From a `Run` back into live torch objects."""
+"""Writes a `Run` into live torch objects."""

@@ -18,7 +18,7 @@ from jaxoptim.transforms.averaging import Average, AverageState, wide_averages
 
 
 class AverageExport:
-    """Works out and checks all that will be written, as `Export` does."""
+    """Computes and checks everything before it is written, as `Export` does."""
 
     def __init__(
         self,
@@ -54,12 +54,12 @@ class AverageExport:
 
 
 def _decay(settings: Average) -> Average:
-    """The settings that the object decides. The loop decides when samples are taken."""
+    """Returns the settings that the object controls. The loop controls when samples are taken."""
     decay = settings.decay and round(settings.decay, 12)
     return dataclasses.replace(settings, decay=decay, start=0, every=1, copy_first=False)
 
 
 def average_left_behind(run: Run) -> list[Note]:
-    """The note for a run whose average has no taker."""
-    note = Note("The run's average of the weights was left behind.", "{average} takes it.")
+    """Returns the note for a run with an average, if no object was passed to receive it."""
+    note = Note("The run's average of the weights was left behind.", "To keep it, pass {average}.")
     return [note] if find_states(run.opt_state, AverageState) else []

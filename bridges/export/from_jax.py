@@ -1,4 +1,4 @@
-"""A run's arrays and settings, by the name of the leaf."""
+"""Reads a run's arrays and settings by the name of the leaf."""
 
 import functools
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class RunContents:
 
     Attributes:
         recipe: The run's recipe, or None.
-        views: The views that the optimizer cuts leaves into. Its state goes by their names.
+        views: The views that the optimizer cuts leaves into. Its state uses their names.
         slow: The slow weights of each parameter that has a lookahead.
         unsynced: The parameters whose slow weights have not started yet.
         scale: The loss scale and the finite steps since it changed, if the loss is scaled.
@@ -74,7 +74,7 @@ class RunContents:
                 self.scale = float(guard.scale), int(guard.clean_steps)
 
     def leaf(self, place: Place, *, master: bool = False) -> Any:
-        """A weight, or its float32 master if it has one and that is asked for."""
+        """Returns a weight. With `master`, returns its float32 master if it has one."""
         if master and place.name in self._masters:
             return self._masters[place.name]
         return self._trees[True][place.name] if place.is_buffer else self._param(place.name)
@@ -88,46 +88,49 @@ class RunContents:
         return np.asarray(self._param(parent_of(name)))[as_slices(self.views[name])]
 
     def trains(self, places: Sequence[Place]) -> bool:
-        """Whether the run trains the weight that has these places."""
+        """Whether the run trains the weight that has these destinations."""
         trained = [place.name in self._nodes and not place.is_buffer for place in places]
         if any(trained) and not all(trained):
             raise MigrationError(
                 f"{[place.name for place in places]} are one tensor in torch, but the run trains "
-                "only some of them. Leave out the optimizer to move the weights alone."
+                "only some of them. Leave out the optimizer to move only the weights."
             )
         return any(trained)
 
     def scalars(self, places: Sequence[Place]) -> dict[str, Any]:
-        """A weight's slots that are numbers. A split one has those of its most updated part."""
+        """Returns a weight's scalar slots.
+
+        For a split weight, they are of its most updated part.
+        """
         own = max((self._slots[place.name] for place in places), key=lambda s: s.get("step", 0))
         return {slot: value for slot, value in own.items() if not hasattr(value, "shape")}
 
     def slots(self, places: Sequence[Place]) -> dict[str, Any]:
-        """A weight's slots, as tensors in torch's layout and as Python numbers."""
+        """Returns a weight's slots, as tensors in torch's layout and as Python numbers."""
         parts = [self._slots[place.name] for place in places]
         arrays = [{k: v for k, v in part.items() if hasattr(v, "shape")} for part in parts]
         for place, own in zip(places, arrays, strict=True):
             if place.index and any(x.shape != self.leaf(place).shape for x in own.values()):
                 raise MigrationError(
-                    f"The run's optimizer takes {place.name!r} as one tensor, but torch holds it "
-                    "as several, so its state has no torch form. Train it under "
-                    "jaxoptim.per_layer, or leave out the optimizer to move the weights alone."
+                    f"The run's optimizer treats {place.name!r} as one tensor, but torch holds it "
+                    "as several, so its state cannot be converted to torch. Train it under "
+                    "jaxoptim.per_layer, or leave out the optimizer to move only the weights."
                 )
         joined = join_slots(places, arrays)
         for slot, array in arrays[0].items():
-            # Several copies of the weight.
+            # This slot holds several arrays of the weight's shape.
             if not places[0].index and array.ndim and array.shape[1:] == places[0].shape:
                 rows = zip(*(np.asarray(part[slot]) for part in arrays), strict=True)
                 joined[slot] = np.stack([join(places, row) for row in rows])
         return self.scalars(places) | {slot: to_tensor(array) for slot, array in joined.items()}
 
     def shared(self, names: Sequence[str]) -> dict[str, Any]:
-        """The slots that belong to the leaves of one torch group together."""
+        """Returns the slots that the leaves of one torch group share."""
         node = self._nodes[names[0]]
         if node.shared and sorted(names) != node.names:
             raise MigrationError(
-                f"The run's optimizer works on {listing(node.names)} together. Build torch's on "
-                "just those."
+                f"The run's optimizer works on {listing(node.names)} together. Build the torch "
+                "optimizer on exactly those parameters."
             )
         return jax.device_get(node.shared)
 
@@ -135,7 +138,7 @@ class RunContents:
         return self._groups.get(name)
 
     def plateau(self, name: str) -> tuple[Plateau | None, PlateauState | None]:
-        """The settings and the state of the plateau that watches over a parameter."""
+        """Returns the settings and the state of the plateau that applies to a parameter."""
         group = self.group(name)
         settings = (group.plateau or self.recipe.plateau) if group and self.recipe else None
         return settings, self._plateaus.get(name)
@@ -162,22 +165,22 @@ class RunContents:
                 )
 
     def updates(self, name: str) -> int:
-        """The updates so far, as the outermost stage around a parameter has counted them."""
+        """Returns the number of updates, as counted by the outermost stage around a parameter."""
         return int(self._counters[name].count)
 
     def clock(self, name: str) -> int:
-        """The step at which a parameter's schedules will next be read."""
+        """Returns the step at which a parameter's schedules will next be read."""
         accumulation = self.recipe and self.recipe.accumulation
         if accumulation and accumulation.schedule_clock == "call":
             return int(find_states(self._state, AccumulateState)[0].calls)
         return int(self._nodes[name].count)
 
     def check_whole(self) -> None:
-        """Raises if the optimizer's state holds something that torch has no place for."""
+        """Raises if the optimizer's state has something that torch cannot store."""
         if foreign := sorted(set(self._trees[0]) - served_names(self._state)):
             raise MigrationError(
-                f"{listing(foreign)} have none of jaxoptim's optimizers, so their state has no "
-                "torch form. Leave out the optimizer to move the weights alone."
+                f"{listing(foreign)} have none of jaxoptim's optimizers, so their state cannot be "
+                "converted to torch. Leave out the optimizer to move only the weights."
             )
         for node in find_states(self._state, AccumulateState):
             if pending := int(np.asarray(node.pending)):

@@ -1,4 +1,4 @@
-"""Fills a torch model, its optimizers and their schedulers, all or not at all."""
+"""Fills a torch model, its optimizers and their schedulers, completely or not at all."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ from jaxoptim.training.run import Run
 
 
 class Export:
-    """Works out and checks all that `to_torch` will write, before anything is written."""
+    """Computes and checks everything that `to_torch` will write, before anything is written."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Export:
 
     @contextlib.contextmanager
     def moving_schedulers(self) -> Iterator[None]:
-        """Sets the groups and the schedulers. If that or the block raises, they are put back."""
+        """Sets the groups and the schedulers. Undoes that if this step or the block raises."""
         optimizers = [parts.objects[-1] for parts in self._optimizers]
         with undone_on_error(optimizers, [each for own in self._schedulers for each in own]):
             for parts, own in zip(self._optimizers, self._schedulers, strict=True):
@@ -87,7 +87,7 @@ class Export:
             self._scaler.load_state_dict(self._scaler.state_dict() | values)
 
     def _members(self, group: dict[str, Any]) -> list[torch.Tensor]:
-        """The parameters of a group that the run trains."""
+        """Returns the parameters of a group that the run trains."""
         return [param for param in group["params"] if param in self._trained]
 
     def _value(self, weight: Weight, places: Sequence[Place]) -> torch.Tensor:
@@ -104,12 +104,12 @@ class Export:
         return _sharded_like(live, narrow)
 
     def _check_coverage(self, params: Mapping[Weight, Sequence[Place]]) -> None:
-        """Raises unless the optimizers hold the model's parameters, and all that the run trains."""
+        """Raises unless the optimizers hold all trained weights, and only the model's parameters."""
         held = {p for parts in self._optimizers for group in parts.groups for p in group["params"]}
         if held - {weight.live for weight in params}:
             raise MigrationError(
-                "The optimizer holds a tensor that is no parameter of the model. Pass the model "
-                "that the optimizer was built on."
+                "The optimizer holds a tensor that is not a parameter of the model. Pass the "
+                "model that the optimizer was built on."
             )
         trained = [weight for weight in params if weight.live in self._trained]
         if lost := [weight.name for weight in trained if weight.live not in held]:
@@ -130,7 +130,7 @@ class Export:
             )
 
     def _state(self, parts: Unwrapped) -> dict[torch.Tensor, dict[str, Any]]:
-        """The new entries of an optimizer's state."""
+        """Returns the new entries of an optimizer's state."""
         found: dict[torch.Tensor, dict[str, Any]] = {}
         for group in parts.groups:
             if not (members := self._members(group)):
@@ -151,7 +151,7 @@ class Export:
         return found
 
     def _group_states(self, parts: Unwrapped) -> Iterator[tuple[dict[str, Any], Mapping[str, Any]]]:
-        """Each group, with the state that its class keeps in it, such as a count."""
+        """Yields each group with the state that its class keeps in it, such as a count."""
         for group in parts.groups:
             if slots := [self._run.scalars(self._trained[param]) for param in self._members(group)]:
                 yield group, parts.kind.group_state(group, slots)
@@ -163,7 +163,7 @@ class Export:
         has_taker = is_enabled or any(parts.scaling for parts in self._optimizers)
         if scale is not None and self._optimizers and not has_taker:
             text = f"The run's loss scale of {scale[0]:g} was left behind."
-            self.notes.append(Note(text, "{scaler} takes it."))
+            self.notes.append(Note(text, "To keep it, pass {scaler}."))
         return scaler if is_enabled else None
 
     def _write_optimizer(self, parts: Unwrapped, state: dict[torch.Tensor, dict[str, Any]]) -> None:
@@ -189,7 +189,7 @@ class Export:
 
 
 def _sharded_like(param: Any, value: torch.Tensor) -> torch.Tensor:
-    """`value`, cut over the ranks as `param` is if that is a DTensor of its shape."""
+    """Shards `value` like `param`, if `param` is a DTensor of the same shape."""
     if not hasattr(param, "placements") or value.shape != param.shape:
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -198,7 +198,7 @@ def _sharded_like(param: Any, value: torch.Tensor) -> torch.Tensor:
 
 
 def state_dicts(objects: Any) -> Any:
-    """A copy of the state dict of one object, or a list for several."""
+    """Returns a copy of one object's state dict, or a list of copies for several objects."""
     if isinstance(objects, list | tuple):
         return [state_dicts(each) for each in objects]
     # A copy, because torch's load_state_dict would share each `step` between two optimizers.

@@ -45,9 +45,9 @@ def restore_settings(
     model: torch.nn.Module,
     notes: list[Note],
 ) -> None:
-    """Sets one optimizer's groups and schedulers, and checks that they go on as the run would.
+    """Sets one optimizer's groups and schedulers, and checks that they continue as the run would.
 
-    `own` are its schedulers, and `names` the leaves of each group that the run trains.
+    `own` has its schedulers. `names` has the trained leaves of each group.
     """
     if not (wanted := list(_wanted(parts, names, run))):
         return
@@ -77,7 +77,7 @@ def restore_settings(
             ends = [position + _CHECKED_STEPS, *(t.start + len(t.values) - 1 for t in tables)]
             _check_future(stepped, wanted, progress, min(ends) - position, model)
 
-    # A scheduler that keeps no `last_epoch` is fresh, or where the run left it, or up to date.
+    # A scheduler without `last_epoch` may be up to date, at the step of the migration, or new.
     *guesses, last_guess = dict.fromkeys([position, *(table.start for table in tables), 0])
     for guess in guesses if None in map(schedulers.position_of, stepped) else ():
         with contextlib.suppress(MigrationError), undone_on_error([optimizer], stepped):
@@ -115,7 +115,7 @@ def _wanted(
 def _arguments(
     kind: TorchOptimizer, group: Mapping[str, Any], name: str, run: RunContents
 ) -> Mapping[str, Any]:
-    """The run's values for those hyper-parameters that torch keeps in the group."""
+    """Returns the run's values for the hyper-parameters that torch keeps in the group."""
     if (ours := run.group(name)) is None:
         return {}
     if setting := kind.too_new(ours.arguments):
@@ -138,7 +138,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _layers(value: Any) -> list[Any]:
-    """A schedule, and each that it stretches."""
+    """Returns a schedule, and each inner schedule that it stretches."""
     return [value, *(_layers(value.schedule) if isinstance(value, PerEpoch | Strided) else ())]
 
 
@@ -147,13 +147,13 @@ def _varies(value: Any) -> bool:
 
 
 def _agrees(ours: Any, theirs: Any, step: int, group: Mapping[str, Any]) -> bool:
-    """Whether torch's value is that of the run's argument at `step`."""
+    """Whether torch's value equals the run's argument at `step`."""
     for part, value in zip(_parts(ours), _parts(theirs), strict=True):
         if value == (expected := value_at(part, step)):
             continue
         if not isinstance(expected, float) or not isinstance(value, int | float):
             return False
-        # Where a schedule passes through zero, the rounding is that of its other values.
+        # Where a schedule is near zero, the rounding error of its other values dominates.
         peak = max(abs(value_at(part, at)) for at in _spread(step)) if callable(part) else 0
         if not schedulers.same_rates(
             expected, value, peak=peak, rough=torch.is_tensor(group["lr"])
@@ -167,7 +167,7 @@ def _spread(step: int) -> range:
 
 
 def _write(wanted: _Wanted, arguments: Mapping[str, Any], step: int) -> None:
-    """Sets the values that differ, so that those which torch has worked out keep their bits."""
+    """Sets only the values that differ, so that those which torch computed stay exact."""
     group, live = wanted.group, wanted.kind.read_arguments(wanted.group)
     for key, argument in arguments.items():
         if _agrees(argument, live[key], step, group):
@@ -175,7 +175,7 @@ def _write(wanted: _Wanted, arguments: Mapping[str, Any], step: int) -> None:
         value, stored = value_at(argument, step), wanted.kind.stored_as.get(key, key)
         if stored not in group or plain(group[stored]) != live[key]:
             raise MigrationError(
-                f"Group {wanted.index} has {key}={live[key]!r}, where the run has {value!r}. Build "
+                f"Group {wanted.index} has {key}={live[key]!r}, but the run has {value!r}. Build "
                 "the optimizer with the run's settings."
             )
         is_tensor = torch.is_tensor(group[stored])
@@ -189,7 +189,7 @@ def _check_future(
         future = schedulers.replay(
             own[0].optimizer, own, steps, wanted[0].kind.read_arguments, [model]
         )
-    except schedulers.ReplayError as error:  # OneCycleLR, for one, raises at its end.
+    except schedulers.ReplayError as error:  # For example, OneCycleLR raises at its end.
         future = error.history
     for each in wanted:
         for at, theirs in enumerate(
@@ -209,7 +209,7 @@ def _check_future(
 
 @contextlib.contextmanager
 def undone_on_error(optimizers: Sequence[Any], own: Sequence[Any]) -> Iterator[None]:
-    """Puts the optimizers' groups and the schedulers' attributes back if the block raises."""
+    """Restores the optimizers' groups and the schedulers' attributes if the block raises."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     mappings: list[Any] = [*groups, *map(vars, schedulers.members(*own))]
     # A rate or a count that is a tensor is written in place.

@@ -1,4 +1,4 @@
-"""Where each torch weight goes in a Flax model. One map serves weights and slots, both ways."""
+"""Maps torch's weights to the leaves of a Flax model. The map also serves slots, both ways."""
 
 from bridges.layouts.conversions import Convert
 from bridges.layouts.filling import fill

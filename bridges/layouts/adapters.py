@@ -1,4 +1,4 @@
-"""Low-rank adapters in Flax: their names, and the factor on their output, which no tensor holds."""
+"""Low-rank adapters in Flax: their names, and the factor on their output, which is in no tensor."""
 
 import math
 import re
@@ -24,7 +24,7 @@ _MOST_LEAVES = 4  # An adapter's two matrices, a kernel and a bias.
 
 
 def adapter_names(name: str) -> Iterator[tuple[str, bool]]:
-    """Flax's names for a weight of a model with adapters, and whether each is a leaf's whole name.
+    """Yields Flax's names for a weight with adapters, and whether each is a leaf's full name.
 
     `nnx.LoRALinear` has kernel and lora.lora_a, and `nnx.LoRA` has base_module.kernel and lora_a.
     """
@@ -38,14 +38,14 @@ def adapter_names(name: str) -> Iterator[tuple[str, bool]]:
 
 
 def is_replaced(weight: Weight) -> bool:
-    """Whether it is the frozen original of a module whose trained copy computes in its place."""
+    """Whether the weight is the frozen original of a module that a trained copy replaces."""
     return all(_REPLACED in f".{use.name}" for use in weight.uses)
 
 
 def factor_notes(
     weights: Sequence[Weight], places: Mapping[str, Sequence[Place]], target: Target
 ) -> Iterator[Note]:
-    """Raises if a Flax layer lacks its adapter's factor, and warns of those that cannot be run."""
+    """Raises if a Flax layer has a wrong adapter factor. Warns if a layer cannot be run."""
     unchecked, measured = dict[float, list[str]](), dict[str, float | None]()
     for weight in weights:
         if weight.factor is None or not places[weight.name]:
@@ -67,13 +67,13 @@ def factor_notes(
         yield Note(
             f"The Flax model must multiply the outputs of {listing(dict.fromkeys(leaves))} by "
             f"alpha / r = {factor:g}. Its layers cannot be run here, so that was not checked.",
-            "bridges.check_model checks it.",
+            "Check it with bridges.check_model.",
             Level.WARNING,
         )
 
 
 def _factor_at(leaf: str, weight: Weight, target: Target) -> float | None:
-    """The factor of the largest module that holds this adapter and at most one layer beside it."""
+    """Measures the factor in the largest module with this adapter and at most one other layer."""
     found: tuple[nnx.Module, str, str] | None = None
     for home in [*lineage(leaf)][1:]:
         if (layer := target.layers.get(home)) is None:
@@ -91,11 +91,11 @@ def _factor_at(leaf: str, weight: Weight, target: Target) -> float | None:
 
 
 def _measure(shape: Shape, layer: nnx.Module, first: str, second: str) -> float:
-    """What a copy of the layer gives when its adapter gives 1, and all else is 0."""
+    """Returns the output of a copy of the layer whose adapter gives 1, with all other weights 0."""
     graph, params, *rest = nnx.split(layer, nnx.Param, ...)
     leaves, matrix = named_leaves(params), tuple(shape[::-1])
     stacked = leaves[second].shape
-    # One layer stands in for a stack.
+    # For a stack, measure one layer.
     axis = next(
         (i for i in range(3) if len(stacked) == 3 and stacked[:i] + stacked[i + 1 :] == matrix),
         None,

@@ -1,4 +1,4 @@
-"""Settles the layout of a weight whose shape fits more than one."""
+"""Decides the layout of a weight whose shape fits more than one layout."""
 
 import collections
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from jaxoptim.core.errors import listing
 from jaxoptim.core.names import lineage
 
 Choices: TypeAlias = list[tuple[Place, ...]]
-"""A weight's places under each layout that fits, the usual one first."""
+"""A weight's destinations for each layout that fits, with the usual layout first."""
 
 _GPT2_MODULES = {"c_attn", "c_proj", "c_fc", "q_attn"}
 _MATRICES = {"kernel": "Linear's (out, in)", "same": "the (in, out) of GPT-2's Conv1D"}
@@ -28,7 +28,7 @@ _WINDOWS = {
 def settle(
     choices: Mapping[Weight, Choices], target: Target, notes: list[Note]
 ) -> dict[str, tuple[Place, ...]]:
-    """One choice for each weight. Whatever is not certain is in the notes."""
+    """Chooses one layout for each weight, and adds a note for each uncertain choice."""
     seen = _layouts_seen(choices)
     certain = collections.defaultdict(set)
     for weight, ((place, *_), *others) in choices.items():
@@ -61,7 +61,7 @@ def settle(
 
 
 def _namesakes(weight: Weight, fitting: Mapping[str, object], seen: set[str]) -> tuple[str, str]:
-    """The layout of a leaf that Flax did not name, going by the other leaves of that name."""
+    """Infers the layout of a leaf with a custom name from the other leaves with that name."""
     if len(seen) != 1 or not seen <= set(fitting):
         raise Question(
             f"{weight.name!r} fits its leaf in the layouts {list(fitting)}, and the leaf's name "
@@ -70,11 +70,14 @@ def _namesakes(weight: Weight, fitting: Mapping[str, object], seen: set[str]) ->
             convert={weight.name: "kernel"},
         )
     (layout,) = seen
-    return layout, f"These are assumed to have the layout {layout!r}, as leaves of their name have"
+    return (
+        layout,
+        f"These are assumed to have the layout {layout!r}, like the other leaves with their name",
+    )
 
 
 def _layouts_seen(choices: Mapping[Weight, Choices]) -> dict[str, set[str]]:
-    """For each module, the layouts of the kernels beneath it whose shapes left no doubt."""
+    """Returns, for each module, the layouts of its kernels whose shapes are unambiguous."""
     seen = collections.defaultdict(set)
     for weight, ((place, *_), *others) in choices.items():
         is_kernel = len(weight.shape) == 2 and place.attribute == "kernel"
@@ -86,7 +89,7 @@ def _layouts_seen(choices: Mapping[Weight, Choices]) -> dict[str, set[str]]:
 
 
 def _matrix(weight: Weight, seen: Mapping[str, set[str]]) -> tuple[str, str]:
-    """Linear or GPT-2's Conv1D, going by the nearest kernels that are not square."""
+    """Chooses between Linear and GPT-2's Conv1D, by the nearest kernels that are not square."""
     nearest = next((seen[module] for module in lineage(weight.name) if module in seen), set())
     if len(nearest) > 1 or (not nearest and _GPT2_MODULES & set(weight.name.split("."))):
         raise Question(
@@ -103,12 +106,12 @@ def _matrix(weight: Weight, seen: Mapping[str, set[str]]) -> tuple[str, str]:
 
 
 def _window(weight: Weight, usual: Place, target: Target) -> tuple[str, str | None]:
-    """An ordinary or a transposed convolution's kernel, going by the Flax layer."""
+    """Chooses between an ordinary and a transposed convolution's kernel, by the Flax layer."""
     module = usual.name.rpartition(".")[0]
     layer = target.layers.get(module)
     if isinstance(layer, nnx.ConvTranspose):
         return "kernel" if layer.transpose_kernel else "flipped", None
-    if isinstance(layer, nnx.Conv):  # With a dilated input, it stands for a transposed one.
+    if isinstance(layer, nnx.Conv):  # With a dilated input, it acts as a transposed one.
         dilated = layer.input_dilation not in (None, 1, (1,) * len(layer.kernel_size))
         return "flipped" if dilated else usual.layout, None
     layout = "flipped" if "ConvTranspose" in module.rpartition(".")[2] else usual.layout

@@ -17,7 +17,7 @@ from jaxoptim.core.layout import Axes, flax_axes
 
 Function: TypeAlias = Callable[[Array], Any]
 Convert: TypeAlias = Mapping[str, str | Function]
-"""By torch name or glob: one of `LAYOUTS`, or a function that rearranges a NumPy array."""
+"""Maps a torch name or glob to one of `LAYOUTS`, or to a function that rearranges an array."""
 
 LAYOUTS = ("same", "kernel", "flipped", "flattened:<channels>")
 _LAYOUT = re.compile(r"same|kernel|flipped|flattened:[1-9]\d*")
@@ -25,7 +25,7 @@ THIRDS = ("query", "key", "value")
 
 
 def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[str, Any]:
-    """The user's conversion for each of `names` that has one."""
+    """Returns the user's conversion for each of `names` that has one."""
     if not isinstance(convert, Mapping | None):
         raise Question("", "{convert} should map torch names or globs to layouts or functions.")
     found: dict[str, Any] = {}
@@ -47,7 +47,7 @@ def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[s
 
 
 def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | None:
-    """The place that a layout gives a tensor in a leaf of this shape, if it fits."""
+    """Returns a tensor's destination in a leaf of this shape, or None if the layout does not fit."""
     if (channels := _channels(layout)) and (len(source) != 2 or source[1] % channels):
         raise MigrationError(
             f"{layout!r} is for a Linear whose inputs are a multiple of {channels}, but {name!r} "
@@ -62,12 +62,12 @@ def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | Non
 
 
 def expected_shape(layout: str, source: Shape, shape: Shape) -> Shape:
-    """The shape that a layout gives a tensor, for a leaf that has `shape`."""
+    """Returns the shape that a layout gives a tensor, for a leaf that has `shape`."""
     return _recipe(layout, source, shape)[2]
 
 
 def _recipe(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequence[Any], Shape]:
-    """A function that gives a view, where torch's axes then lie, and the shape of the result."""
+    """Returns a layout's view function, the new positions of torch's axes, and the new shape."""
     rank = len(source)
     if channels := _channels(layout):  # torch flattens channels first, and Flax last.
         return lambda array: array.reshape(len(array), channels, -1).T, (1, 0), source[::-1]
@@ -91,14 +91,14 @@ def _channels(layout: str) -> int:
 
 
 def _flip(groups: int, array: Array) -> Array:
-    """A transposed convolution's (in, out / groups, *window) as an ordinary one's kernel."""
+    """Converts a transposed convolution's (in, out / groups, *window) to an ordinary kernel."""
     window = tuple(range(3, array.ndim + 1))
     grouped = array.reshape(groups, len(array) // groups, *array.shape[1:])
     return np.flip(grouped, window).transpose(*window, 1, 0, 2)
 
 
 def _runs(coarse: Shape, fine: Shape) -> list[tuple[int, ...]] | None:
-    """For each axis of `coarse`, the run of axes of `fine` that it is split into, as for heads."""
+    """Returns the axes of `fine` into which each axis of `coarse` is split, as for heads."""
     if coarse == fine:
         return [(axis,) for axis in range(len(fine))]
     runs, start = [], 0
@@ -116,7 +116,7 @@ def _regrouped(axes: Sequence[int], runs: Sequence[tuple[int, ...]]) -> Axes:
 
 
 def converted_parts(function: Function, weight: str, source: Shape) -> dict[str | None, Array]:
-    """Where a user's function sends each entry, by the key of the part, or None if there is one."""
+    """Runs a user's function on the entries' indices. The key is None if it returns one array."""
     try:
         result = function(np.arange(math.prod(source)).reshape(source))
         results = result if isinstance(result, Mapping) else {None: result}
@@ -129,7 +129,7 @@ def converted_parts(function: Function, weight: str, source: Shape) -> dict[str 
 
 
 def trace(function: Function, weight: str, source: Shape) -> dict[str | None, Array]:
-    """`converted_parts`, of a function that only rearranges. Slots can follow no other."""
+    """Like `converted_parts`, but raises unless the function only rearranges, as slots require."""
     parts, size = converted_parts(function, weight, source), math.prod(source)
     entries = np.concatenate([np.empty(0, int), *(part.reshape(-1) for part in parts.values())])
     entries.sort()
@@ -145,7 +145,7 @@ def trace(function: Function, weight: str, source: Shape) -> dict[str | None, Ar
 def custom(
     function: Function, key: str | None, positions: Array, source: Shape, name: str, shape: Shape
 ) -> Place | None:
-    """The place for one part of what `trace` found, if it fits a leaf of this shape."""
+    """Returns the destination for one part that `trace` found, if it fits a leaf of this shape."""
     if _runs(positions.shape, shape) is None:
         return None
 
@@ -156,7 +156,7 @@ def custom(
 
 
 def _axes(positions: Array, source: Shape) -> Axes | None:
-    """Where torch's axes lie, if each axis of the leaf runs along just one of them."""
+    """Returns the positions of torch's axes, if each axis of the leaf follows only one of them."""
     runs: list[list[int]] = [[] for _ in source]
     for axis in range(positions.ndim):
         line = np.moveaxis(positions, axis, -1)[(0,) * (positions.ndim - 1)]

@@ -16,10 +16,10 @@ from jaxoptim.core.views import Index, as_slices
 
 
 def fill(tensors: Sequence[tuple[Place, Any]], shape: Shape, dtype: Any) -> jax.Array:
-    """The leaf that holds each tensor at its place, and zeros elsewhere.
+    """Builds the leaf that has each tensor at its destination, and zeros elsewhere.
 
-    Each device's shard is written in place, so the host holds one tensor at a time, no device
-    holds more than its shard and its part of that tensor, and nothing passes between devices.
+    Each device's shard is written in place. So the host holds one tensor at a time, a device holds
+    only its shard and its part of that tensor, and nothing is sent between devices.
     """
     first, tensor = tensors[0]
     if not first.index:
@@ -56,14 +56,17 @@ def _on(device: Any, memory_kind: str | None = None) -> Sharding | None:
 
 
 def _overlap(index: Index, box: Box) -> Box:
-    """The entries of a leaf that are in both. One of its ranges is empty if there are none."""
+    """Returns the intersection of an index and a box.
+
+    It has an empty range if they are disjoint.
+    """
     spans = (at if isinstance(at, range) else range(at, at + 1) for at in index)
     pairs = zip(spans, box, strict=True)
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 
 
 def _read(place: Place, tensor: Any, overlaps: Sequence[Box], dtype: Any) -> list[Array]:
-    """The tensor's entries for these boxes of the leaf, without the axes of the stacks."""
+    """Reads the tensor's entries for these boxes of the leaf, without the axes of the stacks."""
     kept = [(axis, at.start) for axis, at in enumerate(place.index) if isinstance(at, range)]
     boxes = [
         tuple(range(box[axis].start - start, box[axis].stop - start) for axis, start in kept)

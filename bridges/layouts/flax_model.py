@@ -1,4 +1,4 @@
-"""The Flax model that a run moves into."""
+"""Describes the Flax model that a run moves into."""
 
 import dataclasses
 import functools
@@ -27,10 +27,11 @@ class Leaf:
         shape: Its shape.
         dtype: Its dtype.
         sharding: Its devices, or None for the default one.
-        is_buffer: Whether it is no parameter.
+        is_buffer: Whether it is a buffer.
         required: Whether it must be filled, as parameters and running statistics must.
-        index: For a piece of a stacked or joined variable, where it lies. `shape` is its own.
-        numbers: That piece's place in each stack, the outermost first.
+        index: For a piece of a stacked or joined variable, its index. `shape` is then the piece's
+            shape.
+        numbers: That piece's position in each stack, the outermost first.
     """
 
     name: str
@@ -53,9 +54,9 @@ class Target:
         buffers: The tree of the other variables.
         leaves: The leaves of both.
         layers: The modules of an NNX model, by name.
-        notes: What a user should know about it.
+        notes: Notes on it for the user.
         title: What messages call it.
-        hint: Another cause to name when a weight has no place in it.
+        hint: Another possible cause, for the error when a weight has no destination.
     """
 
     params: Tree
@@ -71,7 +72,7 @@ class Target:
         return {leaf.name: leaf for leaf in self.leaves}
 
     def filled_buffers(self, values: dict[str, Any]) -> Tree:
-        """`buffers` with these values. An NNX model keeps its other variables to itself."""
+        """Returns `buffers` with these values. For NNX, the other variables are left out."""
         buffers = self.buffers
         if isinstance(buffers, nnx.State):
             buffers = nnx.filter_state(buffers, lambda path, _: _dotted(path) in values)
@@ -100,7 +101,7 @@ def read_target(like: Any) -> Target:
 
 
 def spans_hosts(like: Any) -> bool:
-    """Whether `like` lies on a mesh of all the job's processes, which then load it together."""
+    """Whether `like` is on a mesh of all the job's processes, which must then load together."""
     if like is None or jax.process_count() == 1:
         return False
     shardings = {leaf.sharding for leaf in read_target(like).leaves} - {None}
@@ -109,7 +110,7 @@ def spans_hosts(like: Any) -> bool:
 
 
 def run_target(params: Tree, buffers: Tree, hint: str) -> Target:
-    """The variables of a run."""
+    """Returns the variables of a run as a `Target`."""
     in_collections = isinstance(buffers, Mapping) and "batch_stats" in buffers
     target = _target(params, buffers, set(), in_collections=in_collections)
     return dataclasses.replace(target, title="run", hint=hint)
@@ -133,14 +134,14 @@ def _target(params: Tree, buffers: Tree, statistics: set[str], *, in_collections
             required = not is_buffer or name in statistics
             leaves.append(Leaf(name, label, shape, dtype, sharding, bool(is_buffer), required))
     note = Note(
-        "These ask for mesh axes that no current mesh has, so they are not sharded (migrate under "
-        f"`with jax.set_mesh(mesh):`): {listing(unplaced)}."
+        "These need mesh axes that the current mesh does not have, so they are not sharded "
+        f"(migrate under `with jax.set_mesh(mesh):`): {listing(unplaced)}."
     )
     return Target(params, buffers, leaves, notes=[note] if unplaced else [])
 
 
 def _devices(value: Any, box: Any) -> tuple[Any, Any, Any]:
-    """A leaf's partition spec and mesh, or else its sharding if that names real devices."""
+    """Returns a leaf's partition spec and mesh, or its sharding if that names real devices."""
     sharding = getattr(value, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
         if isinstance(sharding.mesh, jax.sharding.Mesh) and not sharding.mesh.empty:

@@ -15,7 +15,7 @@ from jaxoptim.core.names import lineage, nearest_in
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
 Option: TypeAlias = dict[str, tuple[str, ...]]
-"""One way to place a weight: the leaves that it fills, each with the layouts that it may have."""
+"""One way to map a weight: the leaves that it fills, each with its possible layouts."""
 
 _SAME = ("same",)
 _LEAVES = {
@@ -27,7 +27,7 @@ _PROJECTIONS = (THIRDS, ("q_proj", "k_proj", "v_proj"))
 
 
 def renamer(rename: Rename | None, weights: Sequence[Weight]) -> Callable[[str], str | None]:
-    """`rename` as a function. Each key of a mapping must name something."""
+    """Returns `rename` as a function. Raises if a key of a mapping matches nothing."""
     if callable(rename):
         return rename
     if not isinstance(rename, Mapping | None):
@@ -37,7 +37,7 @@ def renamer(rename: Rename | None, weights: Sequence[Weight]) -> Callable[[str],
     for old in rules:
         if old not in known:
             raise Question(
-                f"{old!r} is no module or weight of the torch model. "
+                f"{old!r} is not a module or weight of the torch model. "
                 f"{suggestion(old, sorted(known - {''}))}",
                 "Correct it in {rename}.",
             )
@@ -52,7 +52,7 @@ def renamer(rename: Rename | None, weights: Sequence[Weight]) -> Callable[[str],
 
 
 def _for_each_number(rules: Mapping[str, str | None], known: set[str]) -> dict[str, str | None]:
-    """The rules, with one for each number that a `*` stands for. A rule without a `*` wins."""
+    """Expands each `*` in the rules to the numbers that it matches. A rule without a `*` wins."""
     found: dict[str, str | None] = {}
     for old, new in rules.items():
         pattern = re.escape(old).replace(r"\*", r"(\d+)") if "*" in str(old) else None
@@ -68,7 +68,7 @@ def _for_each_number(rules: Mapping[str, str | None], known: set[str]) -> dict[s
 
 
 def options(use: Use, name: str, ndim: int) -> Iterator[Option]:
-    """The ways to place a weight that has been renamed to `name`, the likeliest first."""
+    """Yields the ways to map a weight that was renamed to `name`, the most likely first."""
     yield from _options(use, name, ndim)
     for other, is_leaf in adapter_names(name):
         if is_leaf:
@@ -84,10 +84,10 @@ def _options(use: Use, name: str, ndim: int) -> Iterator[Option]:
     layer = layer_of(use)
     kernel = layer.kernels or unknown
 
-    if use.name.rpartition(".")[2] == "kernel":  # The model's author has laid it out.
+    if use.name.rpartition(".")[2] == "kernel":  # It already has Flax's layout.
         kernel = _SAME
     if leaf not in ("weight", *_LEAVES["weight"]) and use.name.rpartition(".")[2] == "weight":
-        # Under a name of the user's own, only its shape shows how the weight is laid out.
+        # With a custom name, only the shape shows the weight's layout.
         either = _SAME if ndim < 2 or layer.is_table else (*kernel, "same")
         yield {name: tuple(dict.fromkeys(either))}
     aliases = [module.removesuffix("out_proj.") + "out."] * module.endswith("out_proj.")
@@ -105,6 +105,6 @@ def _options(use: Use, name: str, ndim: int) -> Iterator[Option]:
 
 
 def plain(name: str) -> str:
-    """One spelling for a list's item: torch's `a.0`, NNX's `a.layers.0` and Linen's `a_0`."""
+    """Normalizes a list item's name: torch's `a.0`, NNX's `a.layers.0` and Linen's `a_0`."""
     name = re.sub(r"_(\d+)(?=[._]|$)", r".\1", name)
     return re.sub(r"(^|\.)layers(?=\.\d)", "", name).lstrip(".")

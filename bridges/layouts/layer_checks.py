@@ -15,13 +15,16 @@ from bridges.layouts.leaf_mapping import Place
 from jaxoptim.core.errors import MigrationError
 
 Check: TypeAlias = Callable[[Use, Place, Any], Iterable[Note]]
-"""Takes a weight, its place and the Flax layer, if visible. Layers' names follow each text."""
+"""Takes a weight, its destination and the Flax layer or None.
+
+Layer names are added to each note.
+"""
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def flattening(weights: Sequence[Weight], places: Mapping[str, Sequence[Place]]) -> Iterator[Note]:
-    """A note for each Linear that may read a convolution's flattened output."""
+    """Yields a note for each Linear that may read a convolution's flattened output."""
     kernels = [(w, p) for w in weights for p in places[w.name][:1] if p.layout != "same"]
     matrices = [(weight, place) for weight, place in kernels if len(weight.shape) > 1]
     for (before, window), (weight, place) in itertools.pairwise(matrices):
@@ -69,7 +72,7 @@ def attention(use: Use, place: Place, ours: Any) -> Iterable[Note]:
 
 
 def norm(use: Use, place: Place, ours: Any) -> Iterator[Note]:
-    """Also checks an unknown layer, whose leaves may show that it is a norm."""
+    """Checks a norm. It also runs on unknown layers, whose leaves may show that they are norms."""
     theirs = use.module
     if place.attribute == "scale" or (place.attribute == "var" and hasattr(theirs, "eps")):
         yield from _epsilon(theirs, ours if hasattr(ours, "epsilon") else None)
@@ -137,7 +140,8 @@ def _momentum(theirs: Any, ours: Any) -> Iterator[Note]:
     # No warning: every BatchNorm has this difference, and the training loss does not depend on it.
     yield Note(
         "Flax's BatchNorm averages the biased variance and torch's the unbiased one, so running "
-        "variances will settle lower by a factor of (n − 1)/n, for n values a channel in a batch"
+        "variances will settle lower by a factor of (n − 1)/n, where n is the number of values "
+        "per channel in a batch"
     )
 
 
@@ -146,7 +150,7 @@ def _window(theirs: Any, ours: Any) -> Iterator[Note]:
     spans = [d * (k - 1) for k, d in zip(theirs.kernel_size, theirs.dilation, strict=True)]
     named = {"same": [(s // 2, s - s // 2) for s in spans], "valid": [(0, 0)] * rank}
     needed = named.get(theirs.padding) or [(p, p) for p in theirs.padding]
-    # With a stride, what "SAME" adds depends on the size of the input.
+    # With a stride, the padding that "SAME" adds depends on the size of the input.
     same_will_do = needed == named["same"] and (set(theirs.stride) == {1} or not any(spans))
     if ours is None:
         if not same_will_do:

@@ -22,8 +22,8 @@ class Layer:
 
     Attributes:
         matches: Whether a torch module is of this type.
-        kernels: The layouts that its weight may have in a leaf named `kernel`, the usual one
-            first. None leaves it to the shapes.
+        kernels: The layouts that its weight may have in a leaf named `kernel`, the usual one first.
+            If it is None, the shapes decide.
         check: Finds the settings in which a Flax layer may differ from it.
         is_table: Whether its weight has the same layout in torch and in Flax's layer of its type.
     """
@@ -69,14 +69,14 @@ LAYERS = (
 
 
 def layer_of(use: Use) -> Layer:
-    """The record of the layer that holds a weight."""
+    """Returns the record of the layer that holds a weight."""
     return next(layer for layer in LAYERS if layer.matches(use.module))
 
 
 def layer_notes(
     weights: Sequence[Weight], places: Mapping[str, Sequence[Place]], target: Target
 ) -> list[Note]:
-    """A note for each setting that differs, or that may differ where a layer cannot be seen."""
+    """Returns a note for each setting that differs, or that may differ if the layer is unknown."""
     found = collections.defaultdict[tuple[str, str, Level], dict[str, None]](dict)
     for weight in weights:
         use = weight.uses[0]

@@ -1,4 +1,4 @@
-"""Finds a weight's leaves by name: its own, or ones that it shares with other weights."""
+"""Finds a weight's leaves by name. A leaf may be shared with other weights."""
 
 import collections
 import dataclasses
@@ -36,9 +36,10 @@ class Claim:
         weight: The weight.
         leaf: The whole leaf.
         layouts: The layouts that the weight may have there, the usual one first.
-        numbers: The numbers in its name that the leaf's name lacks: those of its layer and expert.
-        joined: The key of `join=` that led here and the weight's turn in it, if one did.
-        custom: The user's conversion, which takes the place of `layouts`.
+        numbers: The numbers in its name that are not in the leaf's name: those of its layer and
+            expert.
+        joined: The key of `join=` that led here and the weight's position in it, if one did.
+        custom: The user's conversion, which replaces `layouts`.
     """
 
     weight: Weight
@@ -50,7 +51,7 @@ class Claim:
 
 
 class LeafFinder:
-    """The leaves of a Flax model, by the names that torch's weights may have for them."""
+    """Looks up the leaves of a Flax model by the names of torch's weights."""
 
     def __init__(self, target: Target, stacking: Stacking) -> None:
         self._title, self._stacking = target.title, stacking
@@ -60,7 +61,7 @@ class LeafFinder:
             self._plain[plain(leaf.label)].append(leaf)
 
     def claims(self, weight: Weight, renamed: Mapping[Use, str], conversion: Any) -> list[Claim]:
-        """A claim for each leaf that the weight fills. There are none if it has no place."""
+        """Returns a claim for each leaf that the weight fills, or none if it has no destination."""
         if callable(conversion):
             keys = list(conversions.converted_parts(conversion, weight.name, weight.shape))
             return [self._custom_claim(weight, renamed, Custom(conversion, key)) for key in keys]
@@ -91,7 +92,7 @@ class LeafFinder:
     def _first(
         self, weight: Weight, use: Use, name: str, stacks: int, custom: Custom | None
     ) -> list[Claim]:
-        """The claims of the likeliest way to place a weight that lies in this many stacks."""
+        """Returns the claims of the most likely mapping for a weight that is in this many stacks."""
         joined = [(new, (key, turn)) for new, key, turn in self._stacking.joined_names(name)]
         for spelling, join in (*joined, (name, None)):
             found: dict[object, list[Claim]] = {}
@@ -107,7 +108,7 @@ class LeafFinder:
                 labels = listing(own[0].leaf.label for own in found.values())
                 raise Question(
                     f"{weight.name!r} has several numbers, and may be a layer of {labels}.",
-                    "Give the stacked leaves a name of their own, and map to it with {rename}.",
+                    "Give the stacked leaves a different name, and map to it with {rename}.",
                 )
             if found:
                 return next(iter(found.values()))
@@ -132,7 +133,7 @@ class LeafFinder:
 def _options(use: Use, name: str, ndim: int, custom: Custom | None) -> Iterator[Option]:
     if custom is None or custom.key is None:
         return (each for each in options(use, name, ndim) if custom is None or len(each) == 1)
-    # A key counts from the nearest module that has it.
+    # A key is relative to the nearest module that has it.
     return ({f"{module}.{custom.key}".lstrip("."): ()} for module in lineage(name))
 
 
@@ -141,7 +142,7 @@ def _most_numbers(renamed: Mapping[Use, str]) -> int:
 
 
 def _without_numbers(name: str, count: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Each way to take `count` numbers out of a name: what is left, and those numbers."""
+    """Yields each way to remove `count` numbers from a name, as (shorter name, numbers)."""
     for chosen in itertools.combinations(NUMBER.finditer(f"{name}."), count):
         shorter = name
         for number in reversed(chosen):

@@ -1,4 +1,4 @@
-"""One leaf on the JAX side, and how a torch tensor and its slots get there and back."""
+"""Converts a torch tensor and its slots to one JAX leaf, and back."""
 
 import dataclasses
 import math
@@ -17,20 +17,20 @@ from jaxoptim.core.views import Index, as_slices, sharding_at
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A leaf that holds a torch tensor, or a part of one. It may hold other tensors too.
+    """The leaf that receives a torch tensor or a part of it. It may hold other tensors too.
 
     Attributes:
         name: The leaf's name.
         layout: The name of the conversion.
         source: The shape of the whole tensor in torch.
-        shape: The leaf's shape, or that of the piece at `index`.
-        arrange: From an array in torch's layout to the leaf's entries, in the leaf's order.
-        torch_axes: Where torch's axes lie in the leaf, or None if the conversion mixes them.
+        shape: The leaf's shape, or the shape of the piece at `index`.
+        arrange: Converts an array in torch's layout to the leaf's entries, in the leaf's order.
+        torch_axes: The positions of torch's axes in the leaf, or None if the conversion mixes them.
         dtype: The leaf's dtype, if `like=` sets one.
         sharding: The leaf's sharding, if it has one.
-        is_buffer: Whether the leaf is among the buffers, and not the params.
-        index: Where the tensor lies in a stacked or joined leaf. It is empty for any other.
-        numbers: Its place in each stack, the outermost first: its layer, and then its expert.
+        is_buffer: Whether the leaf is among the buffers, not the params.
+        index: The tensor's index in a stacked or joined leaf. It is empty for other leaves.
+        numbers: Its position in each stack, the outermost first: its layer, then its expert.
     """
 
     name: str
@@ -66,11 +66,11 @@ class Place:
         return not (is_local or self.layout == "custom" or math.prod(self.shape) <= 1)
 
     def take(self, leaf: Any) -> Array:
-        """The entries of a leaf, or of an array of its shape, that belong to this place."""
+        """Returns this destination's entries of a leaf, or of an array with the leaf's shape."""
         return np.asarray(np.asarray(leaf)[as_slices(self.index)])
 
     def move(self, tensor: Any, dtype: Any = None) -> jax.Array:
-        """This place's share of a weight, or of a slot of the same shape."""
+        """Converts this destination's part of a weight, or of a slot of the same shape, to JAX."""
         if self.index:
             sharding = sharding_at(self.sharding, self.index)
             return dataclasses.replace(self, index=(), sharding=sharding).move(tensor, dtype)
@@ -81,14 +81,14 @@ class Place:
         return self.shard_reader(tensor).place(dtype, self.sharding)
 
     def shard_reader(self, tensor: Tensor) -> ShardReader:
-        """What reads blocks of this leaf from `tensor`, under a built-in layout."""
+        """Returns a reader for blocks of this leaf. The layout must be a built-in one."""
         along = [set(np.ravel(own).tolist()) for own in self.axes]
         if self.layout == "flipped" and len(along) > 2:  # A group's inputs depend on the output.
             along[0] |= along[1]
         return ShardReader(self.name, tensor, self.arrange, self.shape, along)
 
     def move_slot(self, slot: str, state: Mapping[str, Any], template: Any) -> jax.Array:
-        """`state[slot]` as the successor of `template`, whose memory is given up."""
+        """Converts `state[slot]` to JAX, with the shape and dtype of `template`, and deletes that."""
         shape = tuple(template.shape)
         value = self.slot_tensor(slot, state, shape)
         dtype = template.dtype
@@ -103,18 +103,21 @@ class Place:
         return to_jax(array, dtype, sharding, shape, self.name)
 
     def slot_tensor(self, slot: str, state: Mapping[str, Any], shape: Shape) -> Tensor:
-        """`state[slot]`, checked against the `shape` that the slot has here."""
+        """Returns `state[slot]`, checked against the `shape` that the slot has in JAX."""
         value = as_tensor(state[slot])
         expected = self.slot_shape(slot, shape)
         if _squeezed(value.shape) != _squeezed(expected):
             raise MigrationError(
-                f"The slot {slot!r} of {self.name!r} has shape {value.shape} in torch, where "
+                f"The slot {slot!r} of {self.name!r} has shape {value.shape} in torch, but "
                 f"{expected} is needed. The optimizer's state belongs to other parameters."
             )
         return value.reshape(expected)
 
     def slot_shape(self, slot: str, shape: Shape) -> Shape:
-        """The shape in torch of a slot that has `shape` here. Averaged axes have length 1."""
+        """Returns the torch shape of a slot that has `shape` in JAX.
+
+        Averaged axes have length 1.
+        """
         if shape == self.shape:
             return self.source
         if len(shape) != len(self.shape) and (not shape or self.layout == "same"):
@@ -128,7 +131,7 @@ class Place:
         return tuple(1 if gone else n for gone, n in zip(averaged, self.source, strict=True))
 
     def put_back(self, leaf: Any, whole: Array) -> None:
-        """Writes the leaf's entries where they lie in `whole`, which has torch's shape."""
+        """Writes the leaf's entries to their positions in `whole`, which has torch's shape."""
         if self.layout == "custom":
             positions = self.arrange(np.arange(whole.size).reshape(whole.shape))
             whole.reshape(-1)[positions.reshape(-1)] = np.reshape(leaf, -1)
@@ -140,10 +143,11 @@ class Place:
         return self.arrange(np.broadcast_to(statistic, self.source)).reshape(self.shape)
 
     def _share(self, slot: str, state: Mapping[str, Any]) -> float:
-        """The factor on a statistic that was averaged over all parts of a split tensor.
+        """Returns the factor for a statistic that was averaged over all parts of a split tensor.
 
-        A factored second moment is rows × columns / mean(rows), and a part divides by the mean of
-        its own rows. This makes up for that, to the nearest power of two so that it can be undone.
+        A factored second moment is rows × columns / mean(rows), but a part divides by the mean of
+        its own rows. The factor corrects this. It is rounded to a power of two, so that it can be
+        undone exactly.
         """
         if not self.is_part:
             return 1.0
@@ -159,7 +163,7 @@ class Place:
 
 
 def join(places: Sequence[Place], leaves: Sequence[Any]) -> Array:
-    """The tensor in torch's layout whose parts lie in `leaves`, one for each place."""
+    """Assembles a tensor in torch's layout from `leaves`, one for each destination."""
     arrays = [place.take(leaf) for place, leaf in zip(places, leaves, strict=True)]
     whole = np.empty(places[0].source, arrays[0].dtype)
     for place, array in zip(places, arrays, strict=True):
@@ -168,7 +172,7 @@ def join(places: Sequence[Place], leaves: Sequence[Any]) -> Array:
 
 
 def join_slots(places: Sequence[Place], states: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
-    """One weight's slots in torch's layout, from those of its parts: `move_slot` undone."""
+    """Assembles one weight's slots in torch's layout. This is the inverse of `move_slot`."""
     first, joined, factored = places[0], {}, {}
     for slot, value in states[0].items():
         parts = [np.asarray(state[slot]) for state in states]
@@ -186,7 +190,7 @@ def join_slots(places: Sequence[Place], states: Sequence[Mapping[str, Any]]) -> 
     shapes = {slot: first.slot_shape(slot, parts[0].shape) for slot, parts in factored.items()}
     means = {slot: _collapse(gather(slot, [1.0] * len(places)), shapes[slot]) for slot in factored}
     for slot in factored if first.is_part else ():
-        # Parts that still hold the one statistic that they were given return it to the bit.
+        # If the parts still hold the statistic that they were given, return it bit for bit.
         unscaled = gather(slot, [place._share(slot, means) for place in places])
         if (unscaled == (kept := _collapse(unscaled, shapes[slot]))).all():
             joined[slot] = kept
@@ -194,7 +198,7 @@ def join_slots(places: Sequence[Place], states: Sequence[Mapping[str, Any]]) -> 
 
 
 def _collapse(array: Array, shape: Shape) -> Array:
-    """The mean over the axes where `shape` has length 1. That of equal entries is exact."""
+    """Returns the mean over the axes where `shape` has length 1. It is exact for equal entries."""
     first = array[tuple(slice(length) for length in shape)]
     if (array == first).all():
         return first.copy()

@@ -34,7 +34,7 @@ def match(
     stacking: Stacking,
     notes: list[Note],
 ) -> dict[str, tuple[Place, ...]]:
-    """The places of each weight, by its torch name. One that is left behind has none."""
+    """Returns the destinations of each weight by its torch name. A dropped weight has none."""
     new_name, finder = renamer(rename, weights), LeafFinder(target, stacking)
     claims: dict[Weight, list[Claim]] = {}
     homeless, left_behind, dropped = list[Weight](), list[str](), list[str]()
@@ -53,7 +53,7 @@ def match(
     try:
         pieces = divide(all_claims, stacking, target.title)
     except MigrationError:
-        if homeless:  # That is the likelier cause, as a stack then lacks a layer.
+        if homeless:  # This is the more likely cause, because a stack then misses a layer.
             _check_all_placed(homeless, free, target)
         raise
     fitter = _Fitter(target.title)
@@ -69,7 +69,9 @@ def match(
         )
     if left_behind:
         names = listing(left_behind)
-        notes.append(Note(f"Left behind, as the {target.title} has no place for them: {names}."))
+        notes.append(
+            Note(f"Left behind, because the {target.title} has no place for them: {names}.")
+        )
     return {weight.name: () for weight in weights} | settle(choices, target, notes)
 
 
@@ -78,7 +80,8 @@ def _check_all_placed(homeless: list[Weight], free: list[Leaf], target: Target) 
     no_place = f"The {target.title} has no place for {listing(names)}."
     if any(re.search(r"\b(weight|bias)_(ih|hh)", name) for name in names):
         raise Question(
-            f"{no_place} torch's recurrent layers train two biases a gate, and Flax's cells one.",
+            f"{no_place} torch's recurrent layers train two biases per gate, but Flax's cells "
+            "have only one.",
             "Write the cell as two Linear layers with biases, and map each tensor to them with "
             "{rename}.",
         )
@@ -92,7 +95,7 @@ def _check_all_placed(homeless: list[Weight], free: list[Leaf], target: Target) 
         if not any(leaf.is_buffer for leaf in free) and all("running_" in name for name in names):
             no_place += " For Linen, pass all the variables, not just params."
         raise Question(
-            f"{no_place} {target.hint}Its free places are: "
+            f"{no_place} {target.hint}Its unfilled leaves are: "
             f"{listing(leaf.label for leaf in free) or 'none'}.",
             "Map names, or drop tensors that are not used, as in {rename}."
             + (" If one leaf holds several siblings, list them in {join}." if are_siblings else ""),
@@ -113,14 +116,14 @@ def _is_stack(leaf: Leaf, weight: Weight) -> bool:
 
 
 class _Fitter:
-    """Fits each weight to its leaves, or pieces of leaves. No other weight may claim those."""
+    """Fits each weight to its leaves or pieces of leaves, and checks that no two weights overlap."""
 
     def __init__(self, title: str) -> None:
         self._title = title
         self._owners: dict[Leaf, str] = {}
 
     def choices(self, claims: Sequence[Claim], pieces: Mapping[Claim, Leaf]) -> Choices:
-        """A weight's places under each layout that fits their shapes."""
+        """Returns a weight's destinations for each layout that fits their shapes."""
         fitting = [self._places(claim, pieces.get(claim, claim.leaf)) for claim in claims]
         if len(claims) > 1:
             return [tuple(places[0] for places in fitting)]
@@ -151,12 +154,12 @@ class _Fitter:
             raise Question(
                 f"Both {self._owners[leaf]!r} and {weight.name!r} map to {leaf.label!r}.",
                 "Give each its own leaf, and its name with {rename}."
-                + (" If they are to share it, list them in {join} instead." if is_wide else ""),
+                + (" If they should share it, list them in {join} instead." if is_wide else ""),
             )
         if leaf.is_buffer and weight.is_trainable:
             raise MigrationError(
-                f"{weight.name!r} is a parameter in torch, but {leaf.label!r} is none in the "
-                f"{self._title}. Make it one, or freeze it in torch."
+                f"{weight.name!r} is a parameter in torch, but {leaf.label!r} is not a parameter "
+                f"in the {self._title}. Make it a parameter there, or freeze it in torch."
             )
 
     def _fitting(self, weight: Weight, leaf: Leaf, layouts: Sequence[str]) -> list[Place]:

@@ -20,7 +20,7 @@ from jaxoptim.core.views import shape_at
 
 
 def divide(claims: Sequence[Claim], stacking: Stacking, title: str) -> dict[Claim, Leaf]:
-    """The piece of each claim on a stacked or joined leaf. The pieces fill their leaves."""
+    """Returns the piece of each claim on a stacked or joined leaf. The pieces fill their leaves."""
     by_leaf = collections.defaultdict(list)
     for claim in claims:
         by_leaf[claim.leaf].append(claim)
@@ -28,7 +28,7 @@ def divide(claims: Sequence[Claim], stacking: Stacking, title: str) -> dict[Clai
     for key in (key for key in stacking.join or () if key not in used):
         raise Question(
             f"No weight of the torch model is joined into a {key!r} of the {title}.",
-            "Correct it in {join}, which goes by the names after {rename}.",
+            "Correct it in {join}, which uses the names after {rename}.",
         )
     pieces: dict[Claim, Leaf] = {}
     for leaf, own in by_leaf.items():
@@ -40,7 +40,7 @@ def divide(claims: Sequence[Claim], stacking: Stacking, title: str) -> dict[Clai
 
 
 def _numbered(claims: Sequence[Claim]) -> Sequence[Claim]:
-    """The claims on one leaf, with the numbers of their torch names if `rename=` took those out."""
+    """Returns the claims on one leaf, with their torch numbers restored if `rename=` removed them."""
     if len({(claim.numbers, claim.joined) for claim in claims}) == len(claims):
         return claims
     numbers = [[int(n) for n in NUMBER.findall(f"{claim.weight.name}.")] for claim in claims]
@@ -65,7 +65,8 @@ class _Divider:
 
     def pieces(self) -> dict[Claim, Leaf]:
         self._check_one_kind()
-        # Layers keep their order. They need not start at 0, as dense ones may come before them.
+        # Layers keep their order. They may start above 0, because dense layers may come before
+        # them.
         stacks = [sorted(set(own)) for own in zip(*(c.numbers for c in self.claims), strict=True)]
         axes = self._stack_axes([len(stack) for stack in stacks])
         others = [axis for axis in range(len(self.leaf.shape)) if axis not in axes]
@@ -96,7 +97,7 @@ class _Divider:
         return self.claims[0].weight.name
 
     def _check_one_kind(self) -> None:
-        """Raises unless all claims are of the same stacks and join, each for its own piece."""
+        """Raises unless all claims have the same stacks and join, and claim different pieces."""
 
         def kind(claim: Claim) -> object:
             return len(claim.numbers), claim.joined and claim.joined[0]
@@ -122,11 +123,11 @@ class _Divider:
                 )
 
     def _stack_axes(self, counts: Sequence[int]) -> list[int]:
-        """The axis of each stack. The layers have `layer_axis`, and experts the first free one."""
+        """Returns the axis of each stack: `layer_axis` for layers, the first free one for experts."""
         shape = self.leaf.shape
 
         def axes(layer_axis: int) -> list[int]:
-            layers = min(layer_axis, len(shape) - 1)  # A stack of numbers has just one axis.
+            layers = min(layer_axis, len(shape) - 1)  # A stack of scalars has only one axis.
             return [layers, *(a for a in range(len(shape)) if a != layers)][: len(counts)]
 
         def fits(layer_axis: int) -> bool:
@@ -145,7 +146,7 @@ class _Divider:
         raise Question(text, f"{remedy}.")
 
     def _boxes(self, siblings: Sequence[Claim], shape: Shape) -> dict[Claim, tuple[range, ...]]:
-        """Where each of the claims on one layer lies in it."""
+        """Returns the box of each claim within one layer."""
         whole = tuple(map(range, shape))
         if siblings[0].joined is None:
             return {siblings[0]: whole}
@@ -161,9 +162,10 @@ class _Divider:
         axis, sizes = self._output_axis(ordered, shape), [c.weight.tensor.size for c in ordered]
         if any(shape[axis] * size % sum(sizes) for size in sizes):
             raise MigrationError(
-                f"{listing(c.weight.name for c in ordered)} do not meet at whole entries of axis "
-                f"{axis} of {self.where}, which has shape {shape}. Give it one axis for all "
-                "outputs, or put the axis of the heads first among them."
+                f"{listing(c.weight.name for c in ordered)} cannot be joined along axis {axis} of "
+                f"{self.where}, which has shape {shape}: their boundaries are not at whole "
+                "entries. Give the leaf one axis for all outputs, or make the axis of the heads "
+                "its first output axis."
             )
         ends = itertools.accumulate((shape[axis] * size // sum(sizes) for size in sizes), initial=0)
         return {
@@ -172,11 +174,11 @@ class _Divider:
         }
 
     def _output_axis(self, siblings: Sequence[Claim], shape: Shape) -> int:
-        """The axis of a layer along which the siblings' outputs follow one another."""
+        """Returns the axis of a layer along which the siblings' outputs are concatenated."""
         first, found = siblings[0], set[int]()
         is_kernel = self.leaf.name.rpartition(".")[2] == "kernel"
         for layout in first.layouts if first.weight.shape else ():
-            # A matrix that stays as it is in a kernel is (in, out), as GPT-2's Conv1D has it.
+            # A matrix that is not transposed for a kernel is (in, out), as in GPT-2's Conv1D.
             is_last = is_kernel or layer_of(first.weight.uses[0]).kernels == ("same",)
             out = -1 if layout == "same" and is_last else 1 if layout == "flipped" else 0
             source = list(first.weight.shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridges.description.tensors import Array, Box, Shape, Tensor, box_of, copy_exactly, within
 
-_BAND = 2**23  # The most bytes of a tensor's rows that are read at once.
+_BAND = 2**23  # The maximum number of bytes of a tensor's rows that are read at once.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class ShardReader:
     along: Sequence[set[int]]
 
     def place(self, dtype: Any, sharding: jax.sharding.Sharding) -> jax.Array:
-        """The leaf on its devices. Nothing passes between hosts."""
+        """Builds the leaf on its devices. Nothing is sent between hosts."""
         indices = sharding.addressable_devices_indices_map(self.shape).values()
         boxes = [box_of(index, self.shape) for index in indices]
         shards = dict(zip(boxes, self.read(boxes, dtype), strict=True))
@@ -42,12 +42,12 @@ class ShardReader:
         return leaf.block_until_ready()
 
     def read(self, boxes: Sequence[Box], dtype: Any) -> list[Array]:
-        """These shards of the leaf."""
+        """Reads these shards of the leaf."""
         hull = tuple(
             range(min(axis.start for axis in axes), max(axis.stop for axis in axes))
             for axes in zip(*boxes, strict=True)
         )
-        # Shards that adjoin are read together, since they may lie in the same rows of the file.
+        # Adjacent shards are read together, because they may be in the same rows of the file.
         adjoin = sum(map(_volume, set(boxes))) == _volume(hull)
         blocks = {box: np.empty(_lengths(box), dtype) for box in ([hull] if adjoin else boxes)}
         for box, block in blocks.items():
@@ -68,7 +68,7 @@ class ShardReader:
             copy_exactly(block, entries[tuple(i - i.min() for i in indices)], self.name)
 
     def _indices(self, axis: int, box: Box) -> Array:
-        """Where the entries of `box` lie on an axis of the tensor, in a shape that broadcasts."""
+        """Returns the indices of `box` on one axis of the tensor, in a shape that broadcasts."""
         marks = np.indices(self.tensor.shape, sparse=True)[axis]
         arranged = self.arrange(np.broadcast_to(marks, self.tensor.shape))
         grid = [own if index in self.along[axis] else own[:1] for index, own in enumerate(box)]

@@ -1,4 +1,4 @@
-"""Says where splitting a tensor changes what an optimizer computes."""
+"""Warns if splitting a tensor changes what an optimizer computes."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from jaxoptim.transforms.adaptive_clipping import AdaptiveClip
 def split_notes(
     places: Mapping[str, Sequence[Place]], tx: Any, state: Any, clip: AdaptiveClip | None
 ) -> list[Note]:
-    """A note for each rule that works on whole tensors, and now gets parts of one."""
+    """Returns a note for each rule that works on whole tensors but now gets parts of one."""
     used = (getattr(stage, "rule", None) for stage in stage_of(tx).walk())
     per_tensor = {rule.name for rule in used if isinstance(rule, Rule) and not rule.elementwise}
     rules = {
@@ -29,14 +29,14 @@ def split_notes(
     for name, each in places.items():
         if each and each[0].name in rules and (len(each) > 1 or each[0].torch_axes is None):
             changed[rules[each[0].name]].append(name)
-        # Its units are rows, which a split keeps whole. But a vector is one unit.
+        # Adaptive clipping works on rows, which a split keeps whole. But a vector is one unit.
         if clip and each and not each[0].is_buffer and _changes_units(each):
             changed["Adaptive clipping"].append(name)
     return [
         Note(
             f"{rule} works on each tensor as a whole, and Flax holds these split or regrouped, so "
             f"their updates will differ from torch's: {listing(names)}.",
-            "To keep the arithmetic, keep each in one leaf, such as a Linear named in_proj for "
+            "To get the same updates, keep each in one leaf, such as a Linear named in_proj for "
             "packed QKV.",
             Level.WARNING,
         )

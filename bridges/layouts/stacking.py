@@ -13,7 +13,7 @@ Join: TypeAlias = Mapping[str, Sequence[str]]
 
 @dataclasses.dataclass(frozen=True)
 class Stacking:
-    """`join=` and `layer_axis=`, checked."""
+    """The validated arguments `join=` and `layer_axis=`."""
 
     join: Join | None = None
     layer_axis: int = 0
@@ -33,7 +33,7 @@ class Stacking:
                 )
 
     def joined_names(self, name: str) -> Iterator[tuple[str, str, int]]:
-        """Each name that a weight may have once joined, with the key of `join` and its turn."""
+        """Yields each name that a weight may have after joining, with its `join` key and position."""
         for key, siblings in (self.join or {}).items():
             for turn, sibling in enumerate(siblings):
                 before, found, after = f".{name}.".rpartition(f".{sibling}.")

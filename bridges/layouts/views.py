@@ -1,7 +1,7 @@
-"""Finds where the optimizer must see the tensors in a stacked or joined leaf one by one.
+"""Finds the stacked or joined leaves whose tensors the optimizer must see separately.
 
-A leaf stays whole, with slots of its own shape, if that gives torch's numbers. Any other is cut
-into views, along just the axes where its tensors differ.
+A leaf stays whole, with slots of the same shape, if that gives torch's results. Any other leaf is
+cut into views, but only along the axes on which its tensors differ.
 """
 
 import collections
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 def needed_cuts(
     leaves: Mapping[str, Sequence[Member]], run: TorchRun, params: Tree, notes: list[Note]
 ) -> tuple[list[Cut], dict[str, Index]]:
-    """The cuts for the run's recipe, and the views that they make."""
+    """Returns the cuts for the run's recipe, and the views that they make."""
     shared = {name: members for name, members in leaves.items() if members[0].place.index}
     traits = _traits(run) if shared else {}
     # One cut serves many leaves. A leaf's second cut must come after its first.
@@ -57,9 +57,9 @@ def needed_cuts(
 def in_views(
     places: Mapping[str, Sequence[Place]], views: Mapping[str, Index], *, strict: bool = True
 ) -> dict[str, tuple[Place, ...]]:
-    """`places`, where each one that lies in a view has that view as its leaf.
+    """Replaces the leaf of each destination with the view that contains it.
 
-    One that spans several views has no state of its own. That is an error if `strict` is set.
+    A destination that spans several views has no state of its own. That is an error if `strict`.
     """
     children = by_parent(views)
 
@@ -77,14 +77,15 @@ def in_views(
             return place
         raise MigrationError(
             f"per_layer cuts {place.name!r} into pieces that split torch's {weight!r}, so its "
-            "state has no torch form. Leave out the optimizer to move the weights alone."
+            "state cannot be converted to torch. Leave out the optimizer to move only the "
+            "weights."
         )
 
     return {name: tuple(innermost(name, place) for place in own) for name, own in places.items()}
 
 
 def _relative(index: Index, outer: Index) -> Index | None:
-    """`index` within the view at `outer`, or None if it does not lie there."""
+    """Returns `index` relative to the view at `outer`, or None if it is not inside that view."""
     inner: list[int | range] = []
     for own, at in zip(index, outer, strict=True):
         if isinstance(at, int):
@@ -100,8 +101,11 @@ def _relative(index: Index, outer: Index) -> Index | None:
 
 
 def _traits(run: TorchRun) -> dict[Weight, Hashable]:
-    """For each trained weight, what it must have in common with others to be one tensor."""
-    # A norm of order 0 counts the tensors, and a mask that is no glob may look at their shapes.
+    """Returns a key for each trained weight.
+
+    Weights with equal keys can be updated as one tensor.
+    """
+    # A norm of order 0 counts the tensors, and a mask that is not a glob may read their shapes.
     masks = [group.arguments.get("mask") for group in run.recipe.groups] if run.recipe else []
     apart = 0 in (run.settings.get("norm_type"), run.recipe and run.recipe.norm_type)
     apart |= not all(isinstance(mask, str | tuple | None) for mask in masks)
@@ -134,7 +138,7 @@ def _traits(run: TorchRun) -> dict[Weight, Hashable]:
 def _cuts_of(
     members: Sequence[Member], traits: Mapping[Weight, Hashable]
 ) -> list[tuple[int, tuple[int, ...] | None]]:
-    """The axis and the sizes of each cut that a leaf needs: layers, then experts, then siblings."""
+    """Returns the axis and sizes of each cut that a leaf needs: layers, experts, then siblings."""
     indices = [place.index for _, place in members]
     needs_all = any(traits.get(weight) is weight for weight, _ in members)
 
@@ -164,9 +168,10 @@ def _cuts_of(
 def _notes(places: Mapping[str, Place], views: Mapping[str, Index]) -> list[Note]:
     notes = [
         Note(
-            "The optimizer sees the tensors in these leaves one by one, because they differ in "
-            "their group, their count or being frozen, or because its rule works on whole "
-            f"tensors. Their slots have names such as {list(views)[-1]!r}: {listing(places)}."
+            "The optimizer sees the tensors in these leaves separately. Either its rule works on "
+            "whole tensors, or the tensors differ in their group, in their count or in whether "
+            f"they are frozen. Their slots have names such as {list(views)[-1]!r}: "
+            f"{listing(places)}."
         )
     ]
 
@@ -177,8 +182,9 @@ def _notes(places: Mapping[str, Place], views: Mapping[str, Index]) -> list[Note
     if spread := [name for name, place in places.items() if is_spread(place)]:
         notes.append(
             Note(
-                "These are sharded along the axis of their layers or experts, which the slots of "
-                f"a single tensor lack, so those take more memory a device: {listing(spread)}.",
+                "These are sharded along the axis of their layers or experts. The slots of a "
+                "single tensor do not have that axis, so they take more memory on each device: "
+                f"{listing(spread)}.",
                 "To avoid that, shard another axis.",
             )
         )

@@ -1,4 +1,4 @@
-"""Puts a model's weights in their places, and finds those places again in a run."""
+"""Moves a model's weights to their destinations, and finds those destinations again in a run."""
 
 import collections
 import dataclasses
@@ -28,7 +28,7 @@ _LEFT_BEHIND = "left behind"
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The places of each weight by its torch name, the filled trees, and a `Run`'s weight map."""
+    """The destinations of each weight by torch name, the filled trees, and a `Run`'s weight map."""
 
     places: Places
     params: Tree
@@ -81,9 +81,9 @@ def find_places(
     notes: list[Note],
     stacking: Stacking = UNSTACKED,
 ) -> Places:
-    """Where `run` holds each weight: as it was placed, or else as `place_weights` would."""
+    """Returns each weight's destinations in `run`: the recorded ones, or else matched by name."""
     is_known = bool(run.origins or run.parts)
-    hint = "" if is_known else "A run that came from torch keeps its names through continues=. "
+    hint = "" if is_known else "If the run came from torch, pass continues= to keep its names. "
     target, converted = run_target(run.params, run.buffers, hint), _converted(convert, weights)
     if rename is not None or not is_known:
         return _on_leaves(match(weights, target, rename, converted, stacking, notes), target)
@@ -99,7 +99,7 @@ def find_places(
         if not names and not weight.name.endswith("num_batches_tracked"):
             raise Question(
                 f"The run has nothing for {weight.name!r}.",
-                "Pass the model that it came from, or match the names afresh with {rename}.",
+                "Pass the model that it came from, or match the names again with {rename}.",
             )
         records = {leaf: record for name in names for leaf, record in recorded.pop(name).items()}
         conversion = next((converted[name] for name in names if name in converted), None)
@@ -114,7 +114,7 @@ def find_places(
 
 
 class _Record(NamedTuple):
-    """What a run remembers of a `Place`."""
+    """What a run records about a `Destination`."""
 
     layout: str
     index: Index = ()  # type: ignore[assignment]
@@ -122,7 +122,7 @@ class _Record(NamedTuple):
 
 
 def _records(parts: Sequence[tuple[str, str, str]]) -> list[_Record]:
-    """The records of one leaf's tensors."""
+    """Returns the records of one leaf's tensors."""
     indices = [parse_index(index) for _, _, index in parts]
     axes = [axis for axis, at in enumerate(indices[0]) if isinstance(at, int)]
     # The tensors are listed in the order of their numbers, so the outermost number changes last.
@@ -155,7 +155,7 @@ def _recalled(
         ]
     else:
         raise Question(
-            f"{weight.name!r} went to Flax through a function.",
+            f"{weight.name!r} was converted to Flax by a function.",
             "Pass the same {convert} to undo it.",
         )
     places = tuple(place for place in found if place is not None)
@@ -181,7 +181,7 @@ def _own_place(weight: Weight) -> Place:
 
 
 def _on_leaves(places: Places, target: Target) -> Places:
-    """`places` with the dtype, sharding and tree of their leaves."""
+    """Adds to each destination the dtype, sharding and tree of its leaf."""
 
     def on_leaf(place: Place) -> Place:
         leaf = target.by_name[place.name]
@@ -195,7 +195,7 @@ def _on_leaves(places: Places, target: Target) -> Places:
 def _moved(
     weights: Sequence[Weight], places: Places, leaves: Mapping[str, Leaf]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The params and the buffers, by name."""
+    """Converts the weights. Returns the params and the buffers, by name."""
     by_leaf = collections.defaultdict(list)
     for weight in weights:
         for place in places[weight.name]:

@@ -1,1 +1,1 @@
-"""Runs the models themselves: a torch module in JAX, or beside its Flax port."""
+"""Runs a torch module in JAX, or compares it with its Flax port."""

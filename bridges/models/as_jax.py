@@ -25,23 +25,28 @@ _NEEDS_VALUES = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBoole
 
 
 def as_jax(model: torch.nn.Module, *, mutable: bool = False) -> Callable[..., Any]:
-    """The unchanged torch module as `apply(params, *args, key=None, **kwargs)`, through torchax.
+    """Turns an unchanged torch module into a JAX function, with torchax.
 
         run = bridges.load(checkpoint)
         apply = bridges.as_jax(model)
         grads = jax.jit(jax.grad(lambda params: apply(params, **batch).loss))(run.params)
 
-    `params` is `{torch name: array}`, as in a run that was made without `like=`. A tied weight is
-    given once. Buffers and frozen parameters that `params` lacks are the module's own. `key` seeds
-    dropout. The other arguments go to the module, with arrays in the place of tensors, and it
-    returns arrays. The module stays as it is, and its mode is read whenever JAX traces `apply`.
+    The module is not changed. Its mode, `train()` or `eval()`, is read whenever JAX traces `apply`.
 
     Args:
         model: The module. Its parameters may be on the device "meta".
         mutable: Whether `apply` returns `(output, buffers)`, with the buffers after the call.
 
+    Returns:
+        The function `apply(params, *args, key=None, **kwargs)`. `params` is `{torch name: array}`,
+        as in a run that was made without `like=`, and has each tied weight once. Buffers and frozen
+        parameters that are not in `params` come from the module. `key` is the random key for
+        dropout. The other arguments go to the module. Inputs and outputs have arrays instead of
+        tensors.
+
     Raises:
-        jaxoptim.MigrationError: From `apply`, if the module does what JAX or torchax cannot.
+        jaxoptim.MigrationError: From `apply`, if the module does something that JAX or torchax does
+            not support.
     """
     weights = read_model(model, lambda name, tensor: tensor)  # type: ignore[arg-type, return-value]
     saved = {id(weight.live) for weight in weights}
@@ -102,7 +107,7 @@ class Output(dict[str, Any]):
 
 
 def _as_arrays(value: Any) -> Any:
-    """`value` as a JAX tree. An object that cannot be part of one, such as a cache, is None."""
+    """Converts `value` to a JAX tree. Other objects, such as a cache, become None."""
     if isinstance(value, torch.Tensor):
         return value.jax() if isinstance(value, Tensor | View) else value.numpy()
     if isinstance(value, Mapping):
@@ -116,7 +121,7 @@ def _as_arrays(value: Any) -> Any:
 
 
 def _by_tensor(weights: Sequence[Weight], params: Any) -> dict[int, Any]:
-    """The given arrays, by the `id` of the tensors that they stand for."""
+    """Returns the given arrays, by the `id` of the tensors that they replace."""
     leaves, given = named_leaves(params), {}
     remedy = "Pass the params of a run that came from this model without like=."
     for weight in weights:
@@ -140,7 +145,7 @@ def _by_tensor(weights: Sequence[Weight], params: Any) -> dict[int, Any]:
 
 
 def _buffers(weights: Sequence[Weight]) -> dict[str, Any]:
-    """The arrays that the modules' persistent buffers now hold."""
+    """Returns the current arrays of the modules' persistent buffers."""
     uses = (weight.uses[0] for weight in weights if weight.is_buffer)
     return {name: _as_arrays(getattr(module, name.rpartition(".")[2])) for name, module in uses}
 

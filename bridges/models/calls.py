@@ -1,4 +1,4 @@
-"""What one pass through a model gives: its loss, its modules' calls and its gradients."""
+"""The record of one pass through a model: its loss, its modules' calls and its gradients."""
 
 import dataclasses
 from typing import Any
@@ -17,9 +17,9 @@ class Call:
         inner: The names of the modules that it called, at any depth.
         kind: The name of its class.
         epsilon: A norm's epsilon.
-        node: In torch, where the first output lies in the autograd graph.
-        source: In torch, the same for the input.
-        matters: In torch, for each output that the loss depends on, the entries that it does.
+        node: In torch, the autograd node of the first output.
+        source: In torch, the autograd node of the input.
+        matters: In torch, the entries of each output that the loss depends on.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Pass:
         calls: The modules' calls. Those of one module are in the order in which they ran.
         gradients: The gradients, by the name of the torch weight or of the Flax leaf.
         scans: In Flax, the carry after each step of each `jax.lax.scan`.
-        node: In torch, where the loss lies in the autograd graph.
+        node: In torch, the autograd node of the loss.
     """
 
     loss: Array

@@ -38,26 +38,31 @@ def check_model(
     rename: Rename | None = None,
     convert: Convert | None = None,
 ) -> ModelReport:
-    """Runs both models on one batch, and reports where they first differ. Both stay as they are.
+    """Runs a torch model and its Flax port on one batch, and reports where they first differ.
 
         print(check_model(model, flax_model, lambda m: m(x).sum(), lambda m: m(y).sum(), run=run))
 
-    It compares the loss, each module's output and each trained parameter's gradient. As in
-    `check_parity`, the reference is torch in float64, and the bound follows torch's own error.
+    It compares the loss, the output of each module and the gradient of each trained parameter. As
+    in `check_parity`, the reference is torch in float64, and the bound depends on torch's own
+    rounding error. Neither model is changed.
 
     Args:
-        model: The torch model, at the run's step and without active dropout.
-        flax_model: An NNX module, a Linen module, or Linen variables. If it does not hold the
-            run's weights yet, a copy that does is checked.
+        model: The torch model, at the run's step and with dropout turned off.
+        flax_model: An NNX module, a Linen module, or Linen variables. If it does not have the run's
+            weights yet, a copy with those weights is checked.
         torch_loss: A function from the torch model to its loss on a fixed batch.
-        flax_loss: The same for the Flax model. A Linen module arrives bound to its variables.
-        run: The run that came from `model` with `like=`. It says where each weight went. Without
-            it, weights are matched by name.
-        rename: As in `from_torch`, for a Flax model that was not filled from this torch model.
-        convert: As in `from_torch`. A function that was passed there must be passed again.
+        flax_loss: The same function for the Flax model. A Linen module is passed to it bound to its
+            variables.
+        run: The run that was made from `model` with `like=`. It records which leaf each weight went
+            to. Without it, the weights are matched by name.
+        rename: As for `from_torch`, if the Flax model was not filled from this torch model.
+        convert: As for `from_torch`. A function that was passed there must be passed again.
+
+    Returns:
+        A report that is true if the models agree. Print it to see the likely cause of a difference.
 
     Raises:
-        jaxoptim.MigrationError: If the two cannot be compared.
+        jaxoptim.MigrationError: If the models cannot be compared.
     """
     if not isinstance(run, Run | None):
         raise MigrationError(f"run is a {type(run).__name__}. Pass the jaxoptim.Run.")
@@ -78,12 +83,12 @@ def check_model(
     bounds = [bound_for(error_of(rounded.loss, exact.loss)), *(g.bound for g in gaps.values())]
     loss = Gap(error_of(ours.loss, exact.loss), max(bounds))
     gradients = _gradient_gaps(exact, rounded, ours, places, notes)
-    # A loss alone can agree by chance, as it is a mean.
+    # The loss is a mean, so it can agree by chance. Require the gradients to agree too.
     ends_alike = loss.ok and all(gap.ok for gap in gradients.values())
     unlike = outputs.only_drawn_differently(gaps, [exact.node] if ends_alike else [])
     if names := dict.fromkeys(call.name for call in gaps if call in unlike):
         notes.append(
-            f"Left out, as Flax returns something else but agrees later: {listing(names)}."
+            f"Left out, because Flax returns something else but agrees later: {listing(names)}."
         )
 
     first, by_name = None, dict[str, Gap]()
@@ -107,7 +112,7 @@ def _in_torch_layout(places: Sequence[Place], leaves: Mapping[str, Any]) -> Arra
 def _values(
     own: dict[str, Any], run: Run, weights: Sequence[Weight], places: Places, notes: list[str]
 ) -> dict[str, Any]:
-    """The weights to check: the Flax model's own, unless it has not been filled."""
+    """Returns the weights to check: the Flax model's, or the run's if the model is not filled."""
     placed = [weight for weight in weights if places[weight.name]]
     in_run = named_leaves(run.params) | named_leaves(run.buffers)
     names = [place.name for weight in placed for place in places[weight.name]]
@@ -146,14 +151,14 @@ def _holds(array: Array, weight: Weight) -> bool:
 
 
 def _has_values(leaf: Any) -> bool:
-    """Not if it is abstract, or if a step has donated it."""
+    """False if the leaf is abstract, or if a step has donated it."""
     return not leaf.is_deleted() if isinstance(leaf, jax.Array) else isinstance(leaf, np.ndarray)
 
 
 def _gradient_gaps(
     exact: Pass, rounded: Pass, ours: Pass, places: Places, notes: list[str]
 ) -> dict[str, Gap]:
-    """Errors are relative to the largest gradient of all, as some are 0 but for rounding."""
+    """Errors are relative to the model's largest gradient, as some gradients are only rounding."""
     scale = max(map(size, exact.gradients.values()), default=0.0) or 1.0
     own = {n: size(rounded.gradients[n] - each) / scale for n, each in exact.gradients.items()}
     bound, gaps, lost = bound_for(max(own.values(), default=0.0)), {}, []
@@ -162,7 +167,7 @@ def _gradient_gaps(
     for name in sorted(own, key=lambda name: -ends[nearest_in(name, ends) or ""]):
         gradient = _in_torch_layout(places[name], leaves)
         gaps[name] = gap = Gap(size(gradient - exact.gradients[name]) / scale, bound)
-        # However small a true gradient is, rounding does not make all of it 0.
+        # Rounding never makes a whole true gradient exactly 0, however small it is.
         if not gradient.any() and gap.error > (noise := min(bound, 100 * own[name] + 1e-12)):
             gaps[name] = Gap(gap.error, noise)
             lost.append(name)

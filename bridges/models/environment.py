@@ -1,4 +1,4 @@
-"""torchax's environment, corrected where it would silently compute something else than torch."""
+"""torchax's environment, with fixes for the cases where it silently differs from torch."""
 
 import contextlib
 import warnings
@@ -26,11 +26,11 @@ _CUSTOM_BACKWARD = (
 
 
 class CustomOperatorError(Exception):
-    """An operator from outside torch. torchax would try to run it, and fail without its name."""
+    """An operator from outside torch. torchax would fail on it without reporting its name."""
 
 
 class _Detached:
-    """The kind of view that `detach` gives: it stops gradients, and passes writes on."""
+    """The kind of view that `detach` returns: it stops gradients, and forwards writes."""
 
     def transform_tensor(self, array: jax.Array) -> jax.Array:
         return jax.lax.stop_gradient(array)
@@ -73,7 +73,7 @@ class JaxEnvironment(Environment):
             yield
 
     def wrap(self, value: Any) -> Any:
-        """An array or a tensor as a tensor of this environment."""
+        """Converts an array or a tensor to a tensor of this environment."""
         if isinstance(value, Tensor | View):
             return value
         with no_dispatch(), DisableTorchFunction():
@@ -90,7 +90,7 @@ class JaxEnvironment(Environment):
             return super().dispatch(func, types, args, kwargs)
         if _is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
             args, kwargs = tree_map_only((Tensor, View), self._detached, (args, kwargs))
-        else:  # Only inside such a function are both modes off.
+        else:  # Both modes are off only inside an autograd.Function.
             warnings.warn(_CUSTOM_BACKWARD, MigrationWarning, stacklevel=1)
         with torch.enable_grad():
             return super().dispatch(func, types, args, kwargs)
@@ -135,7 +135,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    """torchax's own does not update the running statistics."""
+    """Batch norm that updates the running statistics. torchax's version does not."""
     if training and running_mean is not None:
         axes, seen = [0, *range(2, input.ndim)], input.detach()
         running_mean.copy_(running_mean + momentum * (seen.mean(axes) - running_mean))
@@ -147,7 +147,7 @@ def _batch_norm(
 def _attention(
     query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    """A query that may attend to nothing, as under left padding, gives 0 in torch and not NaN."""
+    """Attention that gives 0, as torch does, for a fully masked query. torchax gives NaN."""
     if attn_mask is None:
         return scaled_dot_product_attention(query, key, value, None, *args, **kwargs)
     if attn_mask.dtype == torch.bool:

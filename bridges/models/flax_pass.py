@@ -1,4 +1,4 @@
-"""Records a pass through an NNX or Linen model, and leaves the model as it was."""
+"""Records a pass through an NNX or Linen model, without changing the model."""
 
 import contextlib
 import dataclasses
@@ -54,7 +54,7 @@ class FlaxModel:
         return named_leaves(self.params) | named_leaves(self.buffers)
 
     def rebuilt(self, values: dict[str, Any]) -> Any:
-        """What `flax_loss` gets: a copy of the model, with these values."""
+        """Returns a copy of the model with these values, for `flax_loss`."""
         params: Tree = with_leaves(self.params, values)
         if isinstance(self._model, nnx.Module):
             return nnx.merge(self._graph, params)
@@ -68,7 +68,7 @@ class FlaxModel:
 def flax_pass(
     model: FlaxModel, loss_of: Callable[[Any], Any], values: dict[str, Any], trained: set[str]
 ) -> Pass:
-    """The pass at these values, with the gradients of the leaves in `trained`."""
+    """Records the pass at these values, with the gradients of the leaves in `trained`."""
     recorder = _Recorder()
 
     def recorded(values: dict[str, Any]) -> Any:
@@ -113,7 +113,7 @@ class _Recorder:
         self._running: list[Call] = []
 
     def calls(self) -> list[Call]:
-        """A place in the code gives one call for each step of a scan, so the steps go first."""
+        """Returns the calls, sorted by scan step. Each call site has one call for each step."""
         steps = [(step, call) for site in self._sites for step, call in enumerate(site)]
         return [call for _, call in sorted(steps, key=lambda pair: pair[0])]
 
@@ -129,7 +129,7 @@ class _Recorder:
             yield
 
     def _watch(self, name: str, module: nnx.Module) -> None:
-        """A class of its own keeps the module's name through `nnx.split` and `nnx.merge`."""
+        """Gives the module its own class, which keeps its name through `nnx.split` and `merge`."""
         base: Any = type(module)
 
         def call(own: Any, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +157,7 @@ class _Recorder:
         return output
 
     def _scan(self, scan: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        """Layers that are plain functions under a scan show only in its carry."""
+        """Records a scan's carry, which is the only trace of layers that are plain functions."""
         self.scans.append(steps := list[Call]())
 
         def step(carry: Any, x: Any) -> Any:

@@ -17,12 +17,12 @@ _UNRELATED = 0.1
 
 
 def bound_for(own_error: float) -> float:
-    """The largest error that passes, where torch's own precision gives `own_error`."""
+    """Returns the largest error that passes, if torch's own rounding error is `own_error`."""
     return 4 * own_error + 1e-6
 
 
 def size(array: Any) -> float:
-    """The largest magnitude. NaN counts as infinite."""
+    """Returns the largest magnitude. NaN counts as infinite."""
     return float(largest(np.asarray(array)[None])[0])
 
 
@@ -35,14 +35,14 @@ def error_of(ours: Any, reference: Array, matters: Array | None = None) -> float
 
 
 def output_gaps(exact: Pass, rounded: Pass, pairs: Mapping[Call, Call]) -> dict[Call, Gap]:
-    """The gap of each torch call that has a counterpart, in the order in which they end."""
+    """Returns the gap of each torch call that has a counterpart, in the order in which they end."""
     gaps, own_error = {}, 0.0
     for call, twin in itertools.zip_longest(exact.calls, rounded.calls):
         if call is None or not call.outputs:
             continue
         index = min(call.matters, default=0)
         if twin and call.node and twin.outputs[index].shape == call.outputs[index].shape:
-            # Errors build up, and a single output may be rounded well by luck.
+            # Errors accumulate, and a single output may have a small rounding error by chance.
             own = error_of(twin.outputs[index], call.outputs[index], call.matters.get(index))
             own_error = max(own_error, own)
         if call in pairs and pairs[call].outputs:
@@ -52,11 +52,11 @@ def output_gaps(exact: Pass, rounded: Pass, pairs: Mapping[Call, Call]) -> dict[
 
 
 def only_drawn_differently(gaps: Mapping[Call, Gap], agreed: Iterable[Any]) -> set[Call]:
-    """The calls whose counterpart returns something else, although what follows from it agrees.
+    """Returns the calls whose counterpart returns something else, although later results agree.
 
-    A right port may, for example, add a residual outside a module where torch adds it inside.
-    `agreed` has further nodes of torch's graph at which the models agree. A small difference on
-    the way shows a real slip that is fading, so the search ends there.
+    For example, a correct port may add a residual outside a module where torch adds it inside.
+    `agreed` has further nodes of torch's graph at which the models agree. The search stops at a
+    small difference, because that shows a real mistake whose effect is fading.
     """
     pending = [*agreed, *(call.node for call, gap in gaps.items() if gap.ok)]
     fading = {call.node for call, gap in gaps.items() if gap.bound < gap.error <= _UNRELATED}
@@ -69,14 +69,14 @@ def only_drawn_differently(gaps: Mapping[Call, Gap], agreed: Iterable[Any]) -> s
 
 
 def has_other_epsilon(call: Call, other: Call) -> bool:
-    """On large inputs a norm's epsilon moves the output less than rounding does."""
+    """Compares epsilons directly. On large inputs, their effect is smaller than rounding."""
     if call.epsilon is None or not isinstance(other.epsilon, float):
         return False
     return not math.isclose(call.epsilon, other.epsilon, rel_tol=1e-6)
 
 
 def clues(call: Call, other: Call, gap: Gap, calls: Sequence[Call]) -> Iterator[str]:
-    """What may explain why these two calls differ."""
+    """Yields possible reasons why these two calls differ."""
     if other.name:
         yield f"It is torch's {call.kind}, and Flax's {other.name!r}."
     if has_other_epsilon(call, other):
@@ -100,7 +100,7 @@ def clues(call: Call, other: Call, gap: Gap, calls: Sequence[Call]) -> Iterator[
 
 
 def _output_error(call: Call, other: Call, bound: float) -> float:
-    """The error of the first output that matters and that Flax has something of the size of."""
+    """Returns the error of the first relevant output for which Flax has one of the same size."""
     for index in sorted(call.matters) or [0]:
         if any(each.size == call.outputs[index].size for each in other.outputs):
             return _least_error(other.outputs, call.outputs[index], call.matters.get(index), bound)
@@ -119,7 +119,7 @@ def _least_error(
 
 
 def _arrangements(array: Array, shape: Shape) -> Iterator[Array]:
-    """`array` in torch's shape, as it is and with its axes reordered, as for channels last."""
+    """Yields `array` in torch's shape, unchanged and with reordered axes, as for channels last."""
     yield array.reshape(shape)
     for order in itertools.islice(itertools.permutations(range(array.ndim)), 1, 720):
         if array.ndim != len(shape) or array.transpose(order).shape == shape:

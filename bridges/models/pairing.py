@@ -1,7 +1,7 @@
-"""Finds the Flax call that stands for each call of a torch module.
+"""Finds the Flax call that corresponds to each call of a torch module.
 
-Two modules correspond if they hold the same weights, so names play no part. The layers of a stack
-all hold the same leaves, and their calls correspond in the order in which they run.
+Two modules correspond if they hold the same weights, whatever their names are. The layers of a
+stack all hold the same leaves, and their calls correspond in the order in which they run.
 """
 
 import collections
@@ -19,13 +19,13 @@ Part = tuple[str, range | None]
 """A Flax leaf and, if it joins or stacks several weights, one weight's range of its last axis."""
 
 Leaves = Mapping[str, frozenset[Part]]
-"""What each module holds, at any depth."""
+"""The parts that each module contains, at any depth."""
 
 
 def pair_calls(
     theirs: Pass, ours: Pass, weights: Sequence[Weight], places: Mapping[str, Sequence[Place]]
 ) -> dict[Call, Call]:
-    """The Flax call for each torch call that has one."""
+    """Returns the Flax call for each torch call that has one."""
     held = [
         (use.name, (place.name, next((i for i in place.index[::-1] if isinstance(i, range)), None)))
         for weight in weights
@@ -56,7 +56,7 @@ def _by_module(held: Iterable[tuple[str, Part]]) -> Leaves:
 def _columns(
     matched: Iterable[tuple[Call, Call]], own: Iterable[Part]
 ) -> Iterator[tuple[Call, Call]]:
-    """A layer that Flax joins with its siblings gives some columns of their output."""
+    """Pairs a layer that Flax joins with its siblings with its columns of the joined output."""
     columns = next(columns for _, columns in own) or range(0)
     for call, other in matched:
         outputs = [each[..., columns.start : columns.stop] for each in other.outputs[:1]]
@@ -65,7 +65,7 @@ def _columns(
 
 
 def _groups(calls: Sequence[Call], leaves: Leaves) -> dict[tuple[frozenset[Part], int], list[Call]]:
-    """Calls by their leaves and, as a wrapper holds what its child does, by depth from inside."""
+    """Groups calls by their leaves and by depth, as a wrapper has the same leaves as its child."""
     groups = collections.defaultdict(list)
     for call in calls:
         if own := leaves.get(call.name):
@@ -77,11 +77,12 @@ def _groups(calls: Sequence[Call], leaves: Leaves) -> dict[tuple[frozenset[Part]
 def _without_weights(
     theirs: Pass, ours: Pass, modules: Mapping[str, str], leaves: Leaves
 ) -> dict[Call, Call]:
-    """Activations and the like correspond by their name within modules that do."""
+    """Pairs modules without weights, such as activations, by their name in paired parents."""
     wanted, found = collections.defaultdict(list), collections.defaultdict(list)
     for call in theirs.calls:
         parent, _, own = call.name.rpartition(".")
-        # A number is only a position, and what has no gradient may follow another convention.
+        # Skip numbers, which are only positions, and outputs without a gradient, whose conventions
+        # may differ.
         if call.name not in leaves and parent in modules and call.node and not own.isdigit():
             wanted[plain(f"{modules[parent]}.{own}")].append(call)
     for call in ours.calls:
@@ -93,7 +94,7 @@ def _without_weights(
 def _scan_steps(
     groups: Mapping[Any, list[Call]], scans: Sequence[list[Call]], modules: Mapping[str, str]
 ) -> dict[Call, Call]:
-    """Torch's numbered layers and the steps of a scan, where Flax has no module for a layer."""
+    """Pairs torch's numbered layers with the steps of a scan, if Flax has no module for a layer."""
     pairs: dict[Call, Call] = {}
     free = list(scans)
     for calls in groups.values():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Gap(NamedTuple):
-    """max|x − x_torch| / max|x_torch|, and the largest such error that rounding explains."""
+    """An error, `max|x − x_torch| / max|x_torch|`, and the largest error that rounding explains."""
 
     error: float
     bound: float
@@ -21,15 +21,17 @@ class Gap(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ModelReport:
-    """Whether a Flax model computes what a torch model does and, if not, where they first differ.
+    """The result of `check_model`: whether the models agree, and where they first differ.
 
     Attributes:
         loss: The `error` and `bound` of the loss.
-        outputs: The same for each torch module that was compared, in the order in which they end.
-        gradients: The same for each trained parameter, from the model's end to its start.
-        first: The torch name of the first module whose output differs, or None. The whole model's
-            name is "".
-        notes: What else was seen, such as a likely cause.
+        outputs: The `error` and `bound` of each torch module that was compared, in the order in
+            which the modules finish.
+        gradients: The `error` and `bound` of each trained parameter, from the model's end to its
+            start.
+        first: The torch name of the first module whose output differs, or None. The name of the
+            whole model is "".
+        notes: Other findings, such as a likely cause.
     """
 
     loss: Gap

@@ -1,4 +1,4 @@
-"""Runs a torch model on other tensors than its own."""
+"""Temporarily replaces the tensors of a torch model."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,10 +9,10 @@ import torch
 
 @contextlib.contextmanager
 def stand_ins(model: torch.nn.Module, replace: Callable[[Any], Any]) -> Iterator[dict[int, Any]]:
-    """Puts `replace(tensor)` in the place of each parameter and buffer, once for a tied one.
+    """Replaces each parameter and buffer with `replace(tensor)`, once for a tied tensor.
 
-    Yields the stand-ins by the `id` of their originals. Afterwards each module has its attributes
-    as before, so whatever a forward pass cached is gone.
+    Yields the replacements by the `id` of their originals. Afterwards, the attributes of each
+    module are restored, so anything that a forward pass cached is removed.
     """
     own = [*model.parameters(), *model.buffers()]
     replaced = {id(tensor): replace(tensor) for tensor in own}

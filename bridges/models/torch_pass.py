@@ -1,4 +1,4 @@
-"""Records a pass through a torch model, and leaves the model as it was."""
+"""Records a pass through a torch model, without changing the model."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 def torch_pass(
     model: torch.nn.Module, loss_of: Callable[[Any], Any], weights: Sequence[Weight], *, exact: bool
 ) -> Pass:
-    """The pass in float64 if `exact`, or else as the model is. Calls are listed as they end."""
+    """Records the pass, in float64 if `exact`. The calls are in the order in which they end."""
 
     def stand_in(tensor: torch.Tensor) -> torch.Tensor:
         own = _widened(tensor.detach()) if exact else tensor.detach()
@@ -32,7 +32,7 @@ def torch_pass(
         return torch.nn.Parameter(own, own.is_floating_point())
 
     with stand_ins(model, stand_in) as tensors, torch.enable_grad(), torch.random.fork_rng([]):
-        for module in model.modules():  # What it recomputes would not be in float64.
+        for module in model.modules():  # Recomputed values would not be in float64.
             if getattr(module, "gradient_checkpointing", None) is True:
                 vars(module)["gradient_checkpointing"] = False
         with _recording(model) as calls, _InFloat64() if exact else contextlib.nullcontext():
@@ -46,8 +46,8 @@ def torch_pass(
         is_random = loss.is_cuda or not torch.equal(random_state, torch.get_rng_state())
         if is_random and not exact and not torch.allclose(loss, loss_of(model), 1e-6, 0, True):
             raise MigrationError(
-                "torch_loss gives another loss at each call, as under dropout. Call model.eval(), "
-                "turn dropout off in Flax too, and use one fixed batch."
+                "torch_loss gives a different loss at each call, as under dropout. Call "
+                "model.eval(), turn dropout off in Flax too, and use one fixed batch."
             )
     grads = {w: tensors[id(w.live)].grad for w in weights if w.is_trainable}
     gradients = {w.name: np.zeros(w.shape) if g is None else to_numpy(g) for w, g in grads.items()}
@@ -87,7 +87,7 @@ def _recording(model: torch.nn.Module) -> Iterator[list[Call]]:
 
 
 def _note_what_matters(call: Call, index: int, grad: torch.Tensor | None) -> None:
-    """A gradient that is 0 throughout, as behind a new LoRA layer, says nothing about padding."""
+    """Records where the gradient is not 0. All zeros, as behind a new LoRA layer, are ignored."""
     if grad is not None and (matters := to_numpy(grad) != 0).any():
         call.matters[index] = matters
 
@@ -112,7 +112,7 @@ def _widened(value: Any) -> Any:
 
 
 class _InFloat64(torch.overrides.TorchFunctionMode):
-    """Widens the batch, and the casts to float32 that models have in their norms and losses."""
+    """Converts the batch to float64, and overrides the casts to float32 in norms and losses."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(isinstance(x, torch.Tensor | torch.dtype) for x in tree_leaves((args, kwargs))):

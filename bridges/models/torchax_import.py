@@ -1,9 +1,12 @@
-"""Imports torchax, and leaves torch, JAX and the process as they were.
+"""Imports torchax without changing torch, JAX or the process.
 
-A plain import fails on torch 2.13, which has dropped the overloads for named tensors that torchax
-lists, and on 2.14, which has dropped two whole operators. It also registers a torch device called
-"jax" for good, which other libraries then pick as the accelerator, and it changes settings. All
-of that is contained here.
+This module avoids three problems of a plain import:
+
+- It fails on torch 2.13, which removed the overloads for named tensors that torchax lists, and on
+  torch 2.14, which removed two whole operators.
+- It permanently registers a torch device called "jax", which other libraries then select as the
+  accelerator.
+- It changes global settings.
 """
 
 import inspect
@@ -31,7 +34,7 @@ def _overload_or_harmless(packet: OpOverloadPacket, name: str) -> Any:
         return torch.ops.aten.zero.out  # torchax lists this one anyway.
 
 
-# torchax files its code for a dropped operator under this one, which nothing calls.
+# torchax registers its code for a removed operator under this one, which nothing calls.
 torch.library.define("jaxoptim::dropped", "() -> ()")
 _dropped = [name for name in ("cholesky", "qr") if not hasattr(torch.ops.aten, name)]
 vars(torch.ops.aten).update(dict.fromkeys(_dropped, torch.ops.jaxoptim.dropped))

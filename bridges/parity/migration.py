@@ -1,4 +1,4 @@
-"""Checks a migrated run against torch's own class, which loads the saved state itself."""
+"""Checks a migrated run against the torch optimizer, which loads the saved state itself."""
 
 import collections
 import copy
@@ -39,7 +39,7 @@ _GRADIENT_SIZE = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """How far apart the two sides came, at the tensor that is nearest to its bound.
+    """The difference between torch and JAX, for the tensor that is nearest to its bound.
 
     Attributes:
         tensors: How many tensors were stepped.
@@ -125,7 +125,7 @@ def compare_steps(resolution: Resolution, run: Run) -> Verdict:
 
 
 def _sample(weights: Sequence[Weight], groups: int) -> list[Weight]:
-    """A group's smallest tensor, and others while they are cheap, those of new shapes first."""
+    """Selects a group's smallest tensor, and more within a size limit, with new shapes first."""
     by_size = sorted(weights, key=lambda weight: weight.tensor.size)
     distinct = set({weight.shape: weight for weight in reversed(by_size)}.values())
     others = sorted(by_size[1:], key=lambda weight: weight not in distinct)
@@ -141,7 +141,7 @@ def _as_leaves(
     places: Mapping[str, Sequence[Place]],
     leaves: Mapping[str, Any],
 ) -> dict[str, jax.Array]:
-    """The gradients by leaf. In a stack, the layers that are not in the sample get zeros."""
+    """Returns the gradients by leaf. In a stack, the layers outside the sample get zeros."""
     by_leaf = collections.defaultdict(list)
     for weight, gradient in gradients.items():
         for place in places[weight.name]:
@@ -175,7 +175,7 @@ class _TorchSide:
         )
         state = optimizer.state_dict()
         for index, (built, group) in enumerate(zip(state["param_groups"], groups, strict=True)):
-            # A scheduler adds keys of its own. The ignored ones pick a kernel for another device.
+            # A scheduler adds its own keys. The ignored keys select a kernel for another device.
             added = schedulers[0].optimizer.param_groups[index] if schedulers else {}
             kept = {**added, **group}
             built |= {k: copy.copy(kept[k]) for k in kept.keys() - {"params", *kind.entry.ignored}}
@@ -194,7 +194,9 @@ class _TorchSide:
         stepped = placed(stepped, self._progress, resolution.saved.loop, [])
         self._schedulers = copies_on(optimizer, stepped, [resolution.options.model])
         for told in (each for each in self._schedulers if isinstance(each, Told)):
-            told.go_to(self._progress.scheduler_steps(self._progress.step))  # Its step may be due.
+            told.go_to(
+                self._progress.scheduler_steps(self._progress.step)
+            )  # Its step may be pending.
         for wrapper in sources.WRAPPERS:
             optimizer = wrapper.surround(optimizer, saved)
         self._optimizer = optimizer
@@ -231,7 +233,7 @@ def _jax_steps(run: Run, gradients: Sequence[Mapping[str, jax.Array]]) -> dict[s
             some = {name: (scale * grad).astype(grad.dtype) for name, grad in some.items()}
             grads = map_named(lambda name, _, some=some: some.get(name), params)  # type: ignore[misc]
             params, state = jaxoptim.step(run.tx, grads, state, params, **extra)
-        # What is not returned is never computed, nor copied.
+        # Leaves that are not returned are never computed or copied.
         return {name: leaf for name, leaf in named_leaves(params).items() if name in gradients[0]}
 
     return jax.device_get(jax.jit(advance)(run.params, run.opt_state, gradients))

@@ -26,7 +26,7 @@ from jaxoptim.core.names import Tree, named_leaves
 from jaxoptim.core.optax_adapter import stage_of
 
 _SHAPES = {"weight": (8, 6), "tiny": (5, 7), "bias": (8,), "conv": (4, 3, 2, 2)}
-_TINY = 1e-4  # Small gradients show where ε goes.
+_TINY = 1e-4  # Small gradients reveal where a formula adds ε.
 
 
 def check_parity(
@@ -40,27 +40,37 @@ def check_parity(
     gradient_scale: float = 1.0,
     seed: int = 0,
 ) -> ParityReport:
-    """Runs both optimizers on the same gradients, and reports where they first part.
+    """Runs a torch optimizer and an optax transformation on the same gradients, and compares them.
 
         check_parity(lambda params: torch.optim.RMSprop(params), optax.rmsprop(0.01))
 
-    The reference is torch in float64. In float64 the bound is 1e-9 (Muon, which rounds to bfloat16
-    inside, 1e-3; L-BFGS 1e-6; Cerebras' own classes and SLM-Lab's own RAdam, which compute in
-    float32, 1e-4). In float32 it is twice torch's own float32 error, plus 1e-6.
+    The reference is torch in float64. The largest error that passes depends on the precision:
+
+    - In float64 it is 1e-9. The exceptions are L-BFGS (1e-6), Muon, which rounds to bfloat16 inside
+      (1e-3), and the original classes of Cerebras and SLM-Lab's original RAdam, which compute in
+      float32 (1e-4).
+    - In float32 it is twice torch's own float32 error, plus 1e-6.
 
     Args:
         make_torch_optimizer: A function from a list of parameters to an optimizer, or to
-            `(optimizer, scheduler)`. It is called more than once. Under `ReduceLROnPlateau`, both
-            sides get the same made-up metric, `tx` as `value=`.
-        tx: Any optax transformation. It runs jitted, on JAX's default device.
-        params: The tree of starting values, for a `tx` with towers or masks. torch gets the leaves
-            of a flat dict in the dict's order, and those of any other tree in JAX's order. By
-            default they are a few small arrays, one of them with tiny gradients.
-        steps: How many updates to compare: 200 in float64, 1,000 in float32, 20 for L-BFGS.
+            `(optimizer, scheduler)`. It is called more than once. With `ReduceLROnPlateau`, both
+            sides get the same synthetic metric, and `tx` gets it as `value=`.
+        tx: Any optax transformation. It runs under `jit`, on JAX's default device.
+        params: The tree of initial values, for a `tx` with towers or masks. torch gets the leaves
+            of a flat dict in the dict's order, and the leaves of any other tree in JAX's order. The
+            default is a few small arrays, one of which has tiny gradients.
+        steps: The number of updates to compare. The default is 200 in float64, 1,000 in float32,
+            and 20 for L-BFGS.
         dtype: "float64" or "float32". The default is float64, except on a TPU.
-        bound: The largest error that passes, in place of the bounds above.
+        bound: The largest error that passes, instead of the bounds above.
         gradient_scale: The size of the gradients.
-        seed: Seeds the starting values and the gradients.
+        seed: The seed for the initial values and the gradients.
+
+    Returns:
+        A report that is true if the two agree. Otherwise it says where they first differ.
+
+    Raises:
+        jaxoptim.ConfigError: If an argument is invalid.
     """
     stage_of(tx)
     dtype = _precision(dtype)
@@ -116,7 +126,7 @@ def _default_params(make: MakeOptimizer, seed: int) -> dict[str, Array]:
     start = {n: in_precision(rng.standard_normal(s), np.float32) for n, s in _SHAPES.items()}
     try:
         build_torch(make, start, np.float64)
-    except (ValueError, IndexError):  # Some take only matrices. Any other error will come again.
+    except (ValueError, IndexError):  # Some accept only matrices. Other errors will recur.
         return {name: value for name, value in start.items() if value.ndim == 2}
     return start
 
@@ -132,7 +142,7 @@ Errors = dict[tuple[str, str | None], Array]
 
 
 def _errors(run: Trajectory, reference: Trajectory, start: dict[str, Array]) -> Errors:
-    """Gaps relative to how far torch moved the parameters, or to the size of that kind of slot."""
+    """Returns the errors, relative to how far torch moved the parameters or to the slot's size."""
     gaps, sizes = {}, dict[str | None, float]()
     for name, slot in (key for key in run if key in reference):
         ours, theirs = run[name, slot], reference[name, slot]
@@ -147,7 +157,7 @@ def _errors(run: Trajectory, reference: Trajectory, start: dict[str, Array]) -> 
 
 
 def largest(stacked: Array) -> Array:
-    """The largest magnitude at each step. NaN counts as infinite."""
+    """Returns the largest magnitude at each step. NaN counts as infinite."""
     magnitudes = np.nan_to_num(np.abs(stacked), nan=np.inf, posinf=np.inf)
     return magnitudes.max(axis=tuple(range(1, stacked.ndim)), initial=0)
 
@@ -157,12 +167,12 @@ def _worst(errors: Errors, slot: str | None) -> float:
 
 
 def _report(errors: Errors, bounds: dict[str | None, float], steps: int) -> ParityReport:
-    # An infinite gap, which stands for NaN on either side, passes no bound.
+    # An infinite error means NaN on one side. It fails every bound.
     passed = {key: np.isfinite(e) & (e <= bounds[key[1]]) for key, e in errors.items()}
     misses = {key: int(np.argmin(fine)) + 1 for key, fine in passed.items() if not fine.all()}
     if not misses:
         return ParityReport(_worst(errors, None), bounds[None], steps)
-    # A slot is the likelier cause, so at the same step it goes before its parameter.
+    # A slot is the more likely cause, so at the same step it is reported before its parameter.
     first = min(misses, key=lambda key: (misses[key], key[1] is None))
     own = () if first[1] is None else (_worst(errors, first[1]), bounds[first[1]])
     return ParityReport(_worst(errors, None), bounds[None], steps, misses[first], *first, *own)

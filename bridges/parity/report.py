@@ -5,18 +5,18 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class ParityReport:
-    """Whether a transformation follows a torch optimizer and, if not, where they first part.
+    """The result of `check_parity`: whether the two sides agree, and where they first differ.
 
     Attributes:
-        error: max|θ − θ_torch| / max|θ_torch − θ₀| over the run, for the worst parameter.
-        bound: The largest error that counts as the same.
-        steps: How many updates were compared.
-        step: The first update, counted from 1, after which they differ. None if they agree.
-        parameter: The name of the parameter that differs then.
-        slot: torch's name for its slot that differs then. It is None if only the parameter does,
-            and for a stock optax optimizer, whose slots mean something else.
+        error: `max|θ − θ_torch| / max|θ_torch − θ₀|` over the run, for the worst parameter.
+        bound: The largest error that passes.
+        steps: The number of updates that were compared.
+        step: The first update, counted from 1, after which they differ. It is None if they agree.
+        parameter: The name of the parameter that differs at that step.
+        slot: torch's name for the slot that differs at that step. It is None if only the parameter
+            differs. It is also None for a plain optax optimizer, whose slots have other meanings.
         slot_error: The largest error of that kind of slot over the run, relative to its size.
-        slot_bound: Its bound. In float32 it follows torch's own error in that slot.
+        slot_bound: The bound for that slot. In float32, it depends on torch's own error there.
     """
 
     error: float

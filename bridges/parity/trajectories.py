@@ -29,20 +29,21 @@ MakeOptimizer: TypeAlias = Callable[[list[torch.nn.Parameter]], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Starting values, and the gradients for them.
+    """Initial values, and the gradients for them.
 
-    Gradients are a drift plus noise and do not depend on the parameters, so one side's rounding
-    cannot feed back. L-BFGS, which evaluates the loss itself, gets a convex function instead.
+    The gradients are a drift plus noise. They do not depend on the parameters, so rounding errors
+    cannot feed back into them. L-BFGS evaluates the loss itself, so it gets a convex function
+    instead.
 
     Attributes:
         start: The parameters, in the order in which torch gets them.
         scales: The size of each parameter's gradients.
-        steps: How many updates to make.
-        seed: Seeds the gradients.
+        steps: The number of updates to make.
+        seed: The seed for the gradients.
         sparse: Whether a third of the rows are absent from each gradient.
-        precision: The dtype that is being checked, which a float64 reference stands in for.
+        precision: The dtype that is being checked. The reference itself runs in float64.
         has_metric: Whether a scheduler reads a metric after each step.
-        maximize: Whether the loss is negated, for an optimizer that climbs.
+        maximize: Whether the loss is negated, for an optimizer that maximizes.
     """
 
     start: dict[str, Array]
@@ -56,7 +57,7 @@ class Problem:
 
     @functools.cached_property
     def metrics(self) -> Array:
-        """A noisy value after each step, which sets a record now and then in either direction."""
+        """A noisy metric for each step, which sometimes reaches a new minimum or maximum."""
         noise = np.random.default_rng([self.seed, 2]).standard_normal(self.steps)
         return in_precision(np.exp(noise), np.float32)
 
@@ -88,14 +89,14 @@ class Problem:
 
 
 def in_precision(array: Any, dtype: Any) -> Array:
-    """`array` as `dtype`, or as the complex type that goes with it."""
+    """Converts `array` to `dtype`, or to the matching complex type."""
     return np.array(array, np.result_type(dtype, np.complex64) if np.iscomplexobj(array) else dtype)
 
 
 def build_torch(
     make: MakeOptimizer, start: dict[str, Array], dtype: Any
 ) -> tuple[dict[str, torch.nn.Parameter], torch.optim.Optimizer, Any]:
-    """Fresh parameters, and the optimizer and scheduler (or None) that `make` builds on them."""
+    """Returns new parameters, and the optimizer and scheduler (or None) that `make` builds."""
     tensors = {name: torch.from_numpy(in_precision(value, dtype)) for name, value in start.items()}
     params = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()}
     made = make(list(params.values())) if callable(make) else None
@@ -109,7 +110,7 @@ def build_torch(
 
 
 def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
-    """The parameters and slots after each of torch's steps."""
+    """Returns the parameters and slots after each of torch's steps."""
     history = collections.defaultdict[tuple[str, str | None], list[Any]](list)
     grads = {n: torch.from_numpy(in_precision(g, dtype)) for n, g in problem.gradients.items()}
     with _default_dtype(dtype):
@@ -144,7 +145,10 @@ def run_torch(make: MakeOptimizer, problem: Problem, dtype: Any) -> Trajectory:
 
 
 def _slot_reader(optimizer: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """Gives a known optimizer's slots jaxoptim's names. Any other's are compared as they are."""
+    """Returns a function that gives a known optimizer's slots jaxoptim's names.
+
+    Others keep theirs.
+    """
     try:
         return sources.unwrap(optimizer).kind.renamed
     except MigrationError:
@@ -154,7 +158,7 @@ def _slot_reader(optimizer: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
 def run_jax(
     tx: optax.GradientTransformation, problem: Problem, tree: Tree, dtype: Any, evaluates: bool
 ) -> Trajectory:
-    """The parameters and slots after each compiled step of `tx`, on a tree like `tree`."""
+    """Returns the parameters and slots after each compiled step of `tx`, on a tree like `tree`."""
 
     def as_tree(values: dict[str, Array]) -> Tree:
         return map_named(lambda name, _: jnp.asarray(in_precision(values[name], dtype)), tree)
@@ -173,7 +177,7 @@ def run_jax(
         return (params, state), (named_leaves(params), {} if evaluates else slots_by_name(state))
 
     def run(params: Tree, grads: Tree) -> Any:
-        # A stock optax state may widen its dtypes at the first step, which a scan does not allow.
+        # A plain optax state may widen its dtypes at the first step, which a scan does not allow.
         start, metrics = (params, tx.init(params)), jnp.asarray(problem.metrics, dtype)
         after, _ = jax.eval_shape(advance, start, (params, metrics[0]))
         start = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), start, after)

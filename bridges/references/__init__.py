@@ -1,6 +1,7 @@
-"""Short torch versions of the optimizers that torch.optim lacks, with their sources' state dicts.
+"""Short torch versions of the optimizers that `torch.optim` does not have.
 
-They let parity and migrations be checked on a machine without the original packages.
+They have the same state dicts as the originals. So parity and migrations can be checked on a
+machine without the original packages.
 """
 
 import pkgutil
@@ -37,7 +38,19 @@ _MODULES = {
 
 
 def reference(source: str, name: str) -> type[torch.optim.Optimizer]:
-    """The torch class for `jaxoptim.optimizer(name, source)`. It takes the same arguments."""
+    """Returns the torch class that corresponds to `jaxoptim.optimizer(name, source)`.
+
+    Args:
+        source: The optimizer's source, such as "torch" or "cerebras".
+        name: The optimizer's name in that source.
+
+    Returns:
+        The class, which takes the same arguments as the jaxoptim optimizer.
+
+    Raises:
+        jaxoptim.ConfigError: If the source has no such optimizer.
+        jaxoptim.MigrationError: If the class cannot be imported.
+    """
     entry = OPTIMIZERS.find(name, source)
     if entry.source in _MODULES and entry.torch_class is None:
         if not hasattr(_MODULES[entry.source], entry.name):

@@ -1,4 +1,4 @@
-"""apex's `FusedAdam` of 2019, and the `FP16_Optimizer` that goes round it."""
+"""apex's `FusedAdam` of 2019, and the `FP16_Optimizer` that wraps it."""
 
 import math
 from typing import Any, ClassVar
@@ -10,7 +10,7 @@ from bridges.references.base import Entries, Reference, clip_factor, moments, ze
 
 
 class FusedAdam(Reference):
-    """It measures a group's gradient norm itself, where the original is told it by its wrapper."""
+    """Computes each group's gradient norm itself. The original gets the norm from its wrapper."""
 
     ARGUMENTS: ClassVar[Entries] = {"lr": 1e-3, "bias_correction": True, "betas": (0.9, 0.999)}
     ARGUMENTS |= {"eps": 1e-8, "eps_inside_sqrt": False, "weight_decay": 0.0, "max_grad_norm": 0.0}
@@ -38,8 +38,8 @@ class FusedAdam(Reference):
         p -= group["lr"] * correction * (m / denominator + group["weight_decay"] * p)
 
 
-class FP16_Optimizer:  # apex's spelling, by which `from_torch` knows it.
-    """Steps one flat float32 master a group, under a loss scale, and skips a non-finite step."""
+class FP16_Optimizer:  # `from_torch` recognises the class by apex's name for it.
+    """Updates one flat float32 master per group, with a loss scale. Skips non-finite steps."""
 
     _SCALING = ("dynamic_loss_scale", "cur_scale", "cur_iter")
     _DYNAMIC = ("last_overflow_iter", "scale_factor", "scale_window")

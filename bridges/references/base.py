@@ -15,7 +15,7 @@ REQUIRED: Any = object()
 
 
 class Reference(torch.optim.Optimizer):
-    """An optimizer that keeps all it knows in `state` and `param_groups`, as its source does."""
+    """An optimizer that keeps all its data in `state` and `param_groups`, as the original does."""
 
     ARGUMENTS: ClassVar[Entries]
     """The source's arguments in their order, with their defaults."""
@@ -37,11 +37,11 @@ class Reference(torch.optim.Optimizer):
                     self.state[p] = state
 
     def as_stored(self, arguments: Entries) -> Entries:
-        """The constructor's arguments as the source keeps them in a group."""
+        """Returns the constructor's arguments as the original stores them in a group."""
         return arguments
 
     def start(self, p: Tensor, group: Entries) -> Entries:
-        """A parameter's state before its first step."""
+        """Returns a parameter's state before its first step."""
         raise NotImplementedError
 
     def move(self, p: Tensor, g: Tensor, state: Entries, group: Entries) -> None:
@@ -49,7 +49,7 @@ class Reference(torch.optim.Optimizer):
         raise NotImplementedError
 
     def gradients(self, group: Entries) -> list[tuple[Tensor, Tensor]]:
-        """The group's parameters that have a gradient, each with it."""
+        """Returns (parameter, gradient) for each parameter of the group that has a gradient."""
         return [(p, p.grad) for p in group["params"] if p.grad is not None]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -64,7 +64,7 @@ class Reference(torch.optim.Optimizer):
 
 
 def zeros(p: Tensor, *slots: str) -> Entries:
-    """These slots, each full of zeros like `p`."""
+    """Returns these slots, each filled with zeros like `p`."""
     return {slot: torch.zeros_like(p) for slot in slots}
 
 
@@ -74,18 +74,18 @@ def average(slot: Tensor, value: Tensor, beta: float) -> Tensor:
 
 
 def moments(g: Tensor, state: Entries, group: Entries) -> tuple[Tensor, Tensor]:
-    """Adam's m and v, after `g`."""
+    """Updates Adam's m and v with `g`, and returns them."""
     b1, b2 = group["betas"]
     return average(state["exp_avg"], g, b1), average(state["exp_avg_sq"], g * g, b2)
 
 
 def with_l2(p: Tensor, g: Tensor, group: Entries, key: str = "weight_decay") -> Tensor:
-    """The gradient to descend, with the decay added to it."""
+    """Returns the gradient, negated under `maximize`, plus the L2 decay."""
     return (-g if group.get("maximize") else g) + group[key] * p
 
 
 def clip_factor(norm: Any, limit: float) -> Any:
-    """What a gradient of this norm is multiplied by. A limit of 0 or less is none."""
+    """Returns the clipping factor for a gradient of this norm. A limit of 0 or less is ignored."""
     return (limit / (norm + 1e-6)).clamp(max=1) if limit > 0 else 1.0
 
 

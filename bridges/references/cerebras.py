@@ -1,4 +1,4 @@
-"""Cerebras' optimizers. Their scalars are float32, as there, unless the parameter is float64."""
+"""Cerebras' optimizers. Scalars are float32 as in the originals, except for float64 parameters."""
 
 from typing import Any, ClassVar
 
@@ -91,7 +91,7 @@ class Adagrad(Reference):
 
 
 class _AdamBase(Reference):
-    """It keeps no count, but the powers of β that the next step will use."""
+    """It keeps no count. It keeps the powers of β that the next step will use."""
 
     def start(self, p: Tensor, group: Entries) -> Entries:
         state = zeros(p, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
@@ -119,7 +119,8 @@ class Adam(_AdamBase):
         return arguments | {"correct_bias": True}
 
     def add_param_group(self, param_group: Entries) -> None:
-        # A group's own decay counts, as in release 2.0. Later ones give all the constructor's.
+        # A group's own decay is used, as in release 2.0. Later releases use the constructor's for
+        # all.
         super().add_param_group(param_group)
         if "l2_regularization_rate" not in param_group:
             param_group.update(l2_regularization_rate=param_group["weight_decay"], weight_decay=0.0)

@@ -9,7 +9,7 @@ from bridges.references.base import REQUIRED, Entries, Reference, average, clip_
 
 
 class ConstantLR:
-    """A factor of the rate, by the step. The subclasses warm up, and then follow `after`."""
+    """A factor on the rate at each step. The subclasses warm up, and then follow `after`."""
 
     def __init__(self, warmup: float = 0.002, t_total: float = -1) -> None:
         self.warmup, self.t_total = float(max(warmup, 0)), float(t_total)

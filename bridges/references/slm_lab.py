@@ -1,4 +1,4 @@
-"""SLM-Lab's optimizers. A step count is a tensor of one element, there from construction."""
+"""SLM-Lab's optimizers. The step count is a one-element tensor that the constructor creates."""
 
 import math
 from collections.abc import Callable

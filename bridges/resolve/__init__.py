@@ -1,1 +1,1 @@
-"""From a `SavedRun` and the user's arguments to a `TorchRun`, or to the questions that are open."""
+"""Resolves a `SavedRun` and the user's arguments to a `TorchRun`, or raises a question."""

@@ -1,4 +1,4 @@
-"""Settles whether an average of the weights goes on, and from where."""
+"""Decides whether the run continues an average of the weights, and with which settings."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,11 +12,11 @@ from bridges.resolve.options import Options
 from jaxoptim.core.errors import listing
 from jaxoptim.transforms.averaging import Average, samples_after
 
-_LATER = "To start one, give the run a recipe with an average, through run.with_optimizer."
+_LATER = "To start an average, pass a recipe that has one to run.with_optimizer."
 
 
 def with_average(run: TorchRun, saved: SavedRun, options: Options, notes: list[Note]) -> TorchRun:
-    """`run` with the saved average, if its settings are known or given."""
+    """Adds the saved average to `run`, if its settings are known or given."""
     average, given = saved.average, options.average
     if given is not None and given is not False and not isinstance(given, Average):
         given = Average(given)
@@ -29,7 +29,7 @@ def with_average(run: TorchRun, saved: SavedRun, options: Options, notes: list[N
                 "It holds no average of the weights.", f"Leave {{average}} out. {_LATER}"
             )
         if in_recipe:
-            text = "The recipe has an average, but none was saved. It starts anew."
+            text = "The recipe has an average, but none was saved. A new average is started."
             notes.append(Note(text, level=Level.WARNING))
         return run
     settings = given or in_recipe or average.settings
@@ -41,15 +41,19 @@ def with_average(run: TorchRun, saved: SavedRun, options: Options, notes: list[N
     trained = [weight for group in run.groups for weight in group.slots]
     tensors = _by_weight(average, trained)
     samples = _samples(average, settings, run.progress.updates, tensors)
-    text = f"The average under {average.origin} goes on with {settings}."
-    notes.append(Note(text, "jaxoptim.averaged_params reads it."))
+    text = f"The average under {average.origin} continues with {settings}."
+    notes.append(Note(text, "Read it with jaxoptim.averaged_params."))
     expected = samples_after(settings, run.progress.updates)
     if settings is average.settings and run.progress.updates and abs(samples - expected) > 1:
-        text = f"The average has {samples} samples, where {expected} were expected."
-        remedy = "If the loop does not update it at each step, give {average} a jaxoptim.Average."
+        text = f"The average has {samples} samples, but {expected} were expected."
+        remedy = (
+            "If the loop does not update it at each step, pass a jaxoptim.Average as {average}."
+        )
         notes.append(Note(text, remedy, Level.WARNING))
     if buffers := [w.name for w in run.weights if w.is_buffer and w.tensor.is_inexact]:
-        text = f"Buffers are not averaged, so the average goes with the current {listing(buffers)}."
+        text = (
+            f"Buffers are not averaged, so the averaged model uses the current {listing(buffers)}."
+        )
         notes.append(Note(text, level=Level.ASSUMPTION))
     settled = {**run.settings, "average": settings}
     return dataclasses.replace(run, settings=settled, average=tensors, samples=samples)
@@ -62,7 +66,7 @@ def _by_weight(average: SavedAverage, trained: Sequence[Weight]) -> dict[Weight,
     fitting = {w: t for w, t in found.items() if t is not None and t.shape == w.shape}
     if missing := [weight.name for weight in trained if weight not in fitting]:
         text = f"The average under {average.origin} has nothing that fits {listing(missing)}."
-        raise Question(text, "Use this model's own, or pass {average}.", average=False)
+        raise Question(text, "Use the average of this model, or pass {average}.", average=False)
     return fitting
 
 
@@ -75,7 +79,7 @@ def _samples(
     needs_samples = average.samples is None and (settings.warmup_power or settings.decay is None)
     if is_uncounted and (needs_samples or settings.start or settings.every > 1):
         text = "The average depends on the number of updates, and nothing has counted them."
-        raise Question(text, "Pass the updates so far as {step}.")
+        raise Question(text, "Pass the number of updates so far as {step}.")
     if average.samples is not None:
         return average.samples
     return 1 if is_uncounted else samples_after(settings, updates)

@@ -1,4 +1,4 @@
-"""What a user should know about a migrated run, beyond what the bridge can carry over."""
+"""Notes on the things that the bridge cannot carry over, and that a user should know."""
 
 from collections.abc import Iterator, Sequence
 
@@ -22,20 +22,22 @@ _OF_TRAINING = (
 
 
 def check_unused(options: Options) -> None:
-    """Raises for an argument that a run without an optimizer would drop."""
+    """Raises for an argument that has no effect on a run without an optimizer."""
     for name in _OF_TRAINING:
         if getattr(options, name) is not None and getattr(options, name) is not False:
             raise Question(
-                "The weights are taken alone.",
+                "Only the weights are being migrated.",
                 f"Leave {{{name}}} out, and give the run a recipe with run.with_optimizer.",
             )
 
 
 def about_run(run: TorchRun, saved: SavedRun, options: Options) -> Iterator[Note]:
-    """Notes on what the training loop does, which optimizers and files seldom record."""
+    """Yields notes on what the training loop does. Optimizers and files rarely record that."""
     loop, accumulation = saved.loop, options.accumulation
     if not saved.optimizers:
-        yield Note("The weights were taken alone, so all are frozen until run.with_optimizer.")
+        yield Note(
+            "Only the weights were migrated, so all are frozen until you call run.with_optimizer."
+        )
         return
     if run.scaling is not None:
         yield Note(
@@ -48,7 +50,7 @@ def about_run(run: TorchRun, saved: SavedRun, options: Options) -> Iterator[Note
         checked = (
             "agree with the saved ones" if is_checked else "are not saved, so none was checked"
         )
-        text = f"The settings and schedules are the recipe's. At step {run.progress.step} they"
+        text = f"The settings and schedules come from the recipe. At step {run.progress.step} they"
         yield Note(f"{text} {checked}.", level=Level.INFO if is_checked else Level.ASSUMPTION)
         accumulation = run.recipe.accumulation or accumulation
     elif options.accumulate is None and saved.kinds is None:
@@ -59,10 +61,13 @@ def about_run(run: TorchRun, saved: SavedRun, options: Options) -> Iterator[Note
         yield Note(text, "Each call of tx is one update, unless you pass {accumulate}.", level)
     if accumulation is not None:
         text = (
-            f"No gradients are carried over: the first call opens a window of {accumulation.every}."
+            "No gradients are carried over, so the first call starts a new window of "
+            f"{accumulation.every} calls."
         )
         if accumulation.reduction == "mean":
-            text += " tx averages the gradients of its calls, so do not divide the loss by that."
+            text += (
+                " tx averages the gradients of its calls, so do not divide the loss by that number."
+            )
         yield Note(text)
     limits = [group.arguments.get("max_grad_norm") or 0 for group in run.groups]
     is_known = (
@@ -75,7 +80,7 @@ def about_run(run: TorchRun, saved: SavedRun, options: Options) -> Iterator[Note
 
 
 def about_weights(run: TorchRun, optimizers: Sequence[Settled]) -> Iterator[Note]:
-    """A note for each kind of weight that needs one."""
+    """Yields a note for each kind of weight that needs one."""
     trained = {weight: slots for group in run.groups for weight, slots in group.slots.items()}
     stepped = {
         weight
@@ -91,22 +96,25 @@ def about_weights(run: TorchRun, optimizers: Sequence[Settled]) -> Iterator[Note
             weight for weight in frozen if weight in stepped
         ],
         (
-            "Never stepped in torch. JAX gives an unused parameter a zero gradient, under which it "
-            "still decays; to skip it as torch does, pass active=jaxoptim.has_gradient(grads)",
+            "Never stepped in torch. In JAX, an unused parameter gets a zero gradient, so weight "
+            "decay still applies. To skip it as torch does, pass "
+            "active=jaxoptim.has_gradient(grads)",
             Level.ASSUMPTION,
         ): [weight for weight in trained if stepped and weight not in stepped],
         (
-            "These have a padding_idx, whose row gets no gradient in torch. Zero it in JAX too",
+            "These have a padding_idx, whose row gets no gradient in torch. Set that row's "
+            "gradient to zero in JAX too",
             Level.ASSUMPTION,
         ): [w for w in trained if getattr(w.uses[0].module, "padding_idx", None) is not None],
         (
-            "torch keeps the state of these in half precision (float16 or bfloat16), where small "
-            "changes round away. Here it is float32, so a long run drifts from torch's",
+            "torch keeps the state of these in half precision (float16 or bfloat16), which loses "
+            "small changes. Here it is float32, so a long run drifts from torch's",
             Level.ASSUMPTION,
         ): [weight for weight, slots in trained.items() if any(map(_is_half, slots.values()))],
         (
-            "The state of these was quantized to 8 or 4 bits. It was decoded exactly, and goes on "
-            "unquantized in float32, so it takes more memory and drifts a little from torch's",
+            "The state of these was quantized to 8 or 4 bits. It was decoded exactly, and "
+            "continues unquantized in float32. So it takes more memory and drifts a little from "
+            "torch's",
             Level.ASSUMPTION,
         ): [w for w in trained if any(isinstance(s, Dequantized) for s in trained[w].values())],
     }
@@ -118,18 +126,24 @@ def about_weights(run: TorchRun, optimizers: Sequence[Settled]) -> Iterator[Note
         text = f"The model multiplies these adapters' outputs by alpha / r = {factor:g}"
         yield Note(f"{text}, which no tensor holds: {names}.", level=Level.ASSUMPTION)
     if run.has_settings and len(optimizers) > 1 and sum(map(_clips_jointly, optimizers)) > 1:
-        text = "Several optimizers each clip by their own gradients' norm. Here they share one"
-        yield Note(f"{text}, so the run leaves its curve where that clips.", level=Level.WARNING)
+        text = (
+            "In torch, each optimizer clips by the norm of its own gradients. Here they share "
+            "one norm"
+        )
+        yield Note(
+            f"{text}, so the loss will differ from torch's if clipping occurs.", level=Level.WARNING
+        )
     if any(each.saved.is_flat for each in optimizers) and not all(
         is_elementwise(group.entry.build(group.arguments)) for group in run.groups
     ):
         yield Note(
-            "The optimizer's rule works on whole tensors, and in torch each was a rank's flat "
-            "shard of many parameters. Here each is one parameter, so the run leaves its curve.",
+            "The optimizer's rule works on whole tensors. In torch, each tensor was one rank's "
+            "flat shard of many parameters. Here each tensor is one parameter, so the loss will "
+            "differ from torch's.",
             level=Level.WARNING,
         )
     if ties := [" = ".join(use.name for use in w.uses) for w in run.weights if len(w.uses) > 1]:
-        yield Note(f"Tied, so each stands once: {listing(ties)}.")
+        yield Note(f"Tied, so each is stored once: {listing(ties)}.")
 
 
 def _clips_jointly(optimizer: Settled) -> bool:

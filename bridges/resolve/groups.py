@@ -1,4 +1,4 @@
-"""Turns the groups of an optimizer, whose class and names are settled, into `TorchGroup`s."""
+"""Converts an optimizer's groups to `TorchGroup`s, once its class and names are known."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from jaxoptim.recipe.recipe import Recipe
 
 
 class Settled(NamedTuple):
-    """An optimizer whose parameters have their names, its class, and the parameters by name."""
+    """An optimizer with named parameters, the record of its class, and the parameters by name."""
 
     saved: SavedOptimizer
     kind: TorchOptimizer
@@ -29,7 +29,7 @@ class Settled(NamedTuple):
 
 
 class _SettingError(Question, ConfigError):
-    """A setting of a torch run that its rule cannot take."""
+    """A torch run has a setting that its rule does not accept."""
 
 
 def check_settings(saved: SavedOptimizer, kind: TorchOptimizer) -> None:
@@ -37,12 +37,14 @@ def check_settings(saved: SavedOptimizer, kind: TorchOptimizer) -> None:
     try:
         for group in saved.groups:
             arguments = kind.read_arguments(group)
-            if isinstance(arguments.get("lr"), float):  # A schedule may pass below zero.
+            if isinstance(arguments.get("lr"), float):  # A schedule may go below zero.
                 arguments["lr"] = abs(arguments["lr"])
             kind.entry.build(arguments)
     except ConfigError as error:
-        text = f"The optimizer at {saved.key!r} cannot go on. {error}"
-        raise _SettingError(text, "{optimizer} takes the weights alone.", optimizer=False) from None
+        text = f"The optimizer at {saved.key!r} cannot be continued. {error}"
+        raise _SettingError(
+            text, "To load only the weights, pass {optimizer}.", optimizer=False
+        ) from None
 
 
 def completed(
@@ -52,15 +54,15 @@ def completed(
     recipe: Recipe | None,
     notes: list[Note],
 ) -> SavedOptimizer:
-    """A file's optimizer with what the file lacks, from the user's live optimizer or recipe."""
+    """Fills the gaps of a saved optimizer from the user's live optimizer or recipe."""
     live = sources.unwrap(given) if hasattr(given, "param_groups") else None
     for wrapper in sources.WRAPPERS:
         saved = wrapper.complete(saved, live, recipe, notes)
     if live is not None and kind.unsaved:
         return dataclasses.replace(saved, outside=kind.read_outside(live.objects[0]))
     for key in kind.unsaved if recipe is None else ():
-        text = f"{kind} does not save {key}, so it is taken to be {kind.entry.default(key)}."
-        remedy = "If it was not, pass the live optimizer as {optimizer}, or {recipe}."
+        text = f"{kind} does not save {key}, so it is assumed to be {kind.entry.default(key)}."
+        remedy = "If that is wrong, pass the live optimizer as {optimizer}, or pass {recipe}."
         notes.append(Note(text, remedy, Level.ASSUMPTION))
     return dataclasses.replace(
         saved, outside={key: kind.entry.default(key) for key in kind.unsaved}
@@ -68,7 +70,7 @@ def completed(
 
 
 def counted_updates(optimizers: Sequence[Settled]) -> int | None:
-    """The highest count of any parameter or wrapper. Some optimizers keep none."""
+    """Returns the highest count of any parameter or wrapper, or None if there is no count."""
     counts = [each.saved.calls for each in optimizers]
     for each in optimizers:
         counts += [
@@ -78,20 +80,20 @@ def counted_updates(optimizers: Sequence[Settled]) -> int | None:
 
 
 def listed_weights(optimizers: Sequence[Settled]) -> set[Weight]:
-    """The weights that the optimizers hold. Each may be listed only once."""
+    """Returns the weights of all optimizers. Raises if one is listed twice."""
     listed = set[Weight]()
     for each in optimizers:
         for name in (name for names in each.saved.names or () for name in names):
             if each.params[name] in listed:
                 raise MigrationError(
-                    f"{name!r} is stepped twice an update. List it in one group, once."
+                    f"{name!r} is stepped twice in each update. List it only once, in one group."
                 )
             listed.add(each.params[name])
     return listed
 
 
 def labels_of(optimizers: Sequence[Settled]) -> list[str]:
-    """The groups' own names if they are fit to be towers' names, else their numbers."""
+    """Returns the groups' names if they are valid tower names, and otherwise their numbers."""
     groups = [group for each in optimizers for group in each.saved.groups]
     numbers = [f"group{index}" for index in range(len(groups))]
     names = [str(group.get("name", number)) for group, number in zip(groups, numbers, strict=True)]
@@ -106,15 +108,15 @@ def torch_groups(
     frozen: Collection[Weight],
     updates: int,
 ) -> Iterator[TorchGroup]:
-    """Each of an optimizer's groups that trains something.
+    """Yields each of an optimizer's groups that trains something.
 
     Args:
         optimizer: The optimizer.
         arguments: Each group's arguments, with their schedules.
-        labels: Gives each group its name.
+        labels: Yields the name of each group.
         plateau: Its `ReduceLROnPlateau`, if it has one.
         frozen: The weights that it holds but does not train.
-        updates: The run's updates so far.
+        updates: The number of updates so far.
     """
     saved, kind, _ = optimizer
     for index, (group, states) in enumerate(optimizer.groups):

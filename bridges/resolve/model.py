@@ -1,4 +1,4 @@
-"""Settles the model behind a checkpoint's tensors: its ties, its order and what is frozen."""
+"""Determines the model that a checkpoint's tensors belong to: its ties, order and frozen weights."""
 
 import collections
 import dataclasses
@@ -33,7 +33,7 @@ class Model:
 
     Attributes:
         weights: Its parameters and buffers.
-        origin: Where its structure is from, or None if only the tensors' names tell of it.
+        origin: Where its structure comes from, or None if only the tensors' names are known.
     """
 
     weights: Sequence[Weight]
@@ -54,7 +54,11 @@ class Model:
 def settle_model(
     saved: SavedRun, given: torch.nn.Module | None, base: Any, notes: list[Note]
 ) -> Model:
-    """The live model, or the user's, or the one that the format describes, or the tensors alone."""
+    """Returns the first available model.
+
+    The candidates are the live model, the user's `model=`, the model that the format describes, and
+    a model that is made from only the tensors.
+    """
     if not isinstance(stored := saved.weights, SavedWeights):
         return Model(stored, "the model")
     if base is not None:
@@ -93,8 +97,8 @@ def _on_base(stored: SavedWeights, base: Any, notes: list[Note]) -> Model:
 
 def _of_files(saved: SavedRun, stored: SavedWeights, notes: list[Note]) -> Model:
     if stored.on_base is not None:
-        text = "The run holds only the adapters, and not the model that they were put on."
-        notes.append(Note(text, "{base} adds that."))
+        text = "The run holds only the adapters, without their base model."
+        notes.append(Note(text, "To add the base model, pass {base}."))
     if not stored.tensors:
         raise Question(
             "It holds no weights.",
@@ -113,15 +117,15 @@ def _of_files(saved: SavedRun, stored: SavedWeights, notes: list[Note]) -> Model
         tensors = _with_ties(tensors, listed)
         if copies := [name for name in tensors if tensors[name] is not stored.tensors[name]]:
             text = (
-                f"This format loses ties. {listing(copies)} were inferred to be tied, as they "
-                "equal other weights to the bit."
+                f"This format does not record ties. {listing(copies)} were inferred to be tied, "
+                "because they are bit for bit equal to other weights."
             )
-            notes.append(Note(text, "{model} settles it.", Level.ASSUMPTION))
+            notes.append(Note(text, "To be sure, pass {model}.", Level.ASSUMPTION))
     return Model(_without_layers(tensors), None)
 
 
 def note_lost_ties(model: Model, listed: Collection[Weight], notes: list[Note]) -> None:
-    """Points out untrained copies of trained matrices, as `{k: v.cpu()}` makes of a tied one."""
+    """Warns of untrained copies of trained matrices. `{k: v.cpu()}` makes them from tied ones."""
     tensors = {name: model.params[name].tensor for name in model.order}
     if model.origin is not None or len(listed) == len(tensors):
         return
@@ -129,14 +133,14 @@ def note_lost_ties(model: Model, listed: Collection[Weight], notes: list[Note]) 
     tied = _with_ties(tensors, {weight.name for weight in listed})
     if copies := [n for n in tensors if tied[n] is not tensors[n] and tied[n] in trained]:
         text = (
-            f"{listing(copies)} equal trained weights to the bit, but were saved as copies and "
-            "will not follow them."
+            f"{listing(copies)} are bit for bit equal to trained weights. But they were saved as "
+            "copies, so they will not be updated with those weights."
         )
         notes.append(Note(text, "If they are tied, pass {model}.", Level.WARNING))
 
 
 def check_separate(weights: Iterable[Weight], trained: Collection[Weight]) -> None:
-    """Raises if a trained weight shares memory with another, so that torch's step moves both."""
+    """Raises if a trained weight shares memory with another, so that torch's step changes both."""
     by_storage = collections.defaultdict(list)
     for weight in weights:
         if (span := weight.tensor.span) is not None:
@@ -164,7 +168,7 @@ def _without_layers(tensors: Mapping[str, Tensor]) -> list[Weight]:
 
 
 def _with_ties(tensors: Mapping[str, Tensor], apart: set[str]) -> dict[str, Tensor]:
-    """`tensors` with equal matrices as one. Two names in `apart` are never tied."""
+    """Returns `tensors` with equal matrices tied. Two names in `apart` are never tied."""
     alike, tied = collections.defaultdict[object, list[Tensor]](list), dict(tensors)
     for name in sorted(tensors, key=lambda name: name not in apart):
         tensor = tensors[name]
@@ -184,9 +188,9 @@ def _filled(
     notes: list[Note],
     is_partial: bool = False,
 ) -> list[Weight]:
-    """The model's weights, with the checkpoint's tensors in place of its own.
+    """Returns the model's weights, with the checkpoint's tensors as their values.
 
-    A partial checkpoint lacks what is frozen, and the model's own values are kept for that.
+    A partial checkpoint has no frozen weights. These keep the model's own values.
     """
     if not tensors:
         notes.append(Note("The checkpoint holds no weights, so the model's own are used."))
@@ -197,7 +201,7 @@ def _filled(
     for name, source in sources.items():
         own, saved = state[name], tensors[source]
         if not torch.nn.parameter.is_lazy(own) and own.shape != saved.shape:
-            text = f"{source!r} has shape {saved.shape}, but in the model {tuple(own.shape)}."
+            text = f"{source!r} has shape {saved.shape}, but the model has {tuple(own.shape)}."
             raise Question(text, _THE_MODEL)
         if not values.setdefault(id(own), saved).equals(saved):
             text = f"{name!r} is tied in the model, but was saved with other values."
@@ -208,20 +212,20 @@ def _filled(
             raise Question("The model has no values for its frozen weights.", "Pass {base} too.")
         notes.append(Note(f"The model's own values are used for {listing(missing)}."))
     elif missing:
-        text = f"It lacks the model's {listing(missing)}; it has {listing(tensors)}."
+        text = f"It lacks the model's {listing(missing)}. It has {listing(tensors)}."
         raise Question(text, _THE_MODEL)
     left = sorted(tensors.keys() - sources.values())
     if floats := [name for name in left if tensors[name].is_inexact]:
         raise Question(f"The model has no place for {listing(floats)}.", _THE_MODEL)
     if left:
-        notes.append(Note(f"Left behind, as the model has no such buffers: {listing(left)}."))
+        notes.append(Note(f"Left behind, because the model has no such buffers: {listing(left)}."))
     return read_model(model, lambda name, own: values.get(id(own)) or as_tensor(own))
 
 
 def _saved_names(
     model: torch.nn.Module, state: Collection[str], saved: Collection[str]
 ) -> dict[str, str]:
-    """The saved name of each of the model's tensors that has one."""
+    """Maps the names of the model's tensors to their saved names, where they have one."""
     if all(name in state for name in saved):
         return {name: name for name in saved}
     live = {new: name for source in SOURCES for name, new in source.saved_names(model).items()}

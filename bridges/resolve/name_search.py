@@ -1,8 +1,11 @@
-"""Finds every way in which an optimizer's indices could stand for a model's parameters.
+"""Finds every assignment of a model's parameters to an optimizer's indices.
 
-A way fits if shapes agree, no parameter is used twice, and each group lists its parameters in the
-model's order. The search deals the parameters out in that order, each to the next place of some
-group or to none, and backs up where a count or a deadline shows that the rest cannot fit.
+An assignment fits if the shapes agree, no parameter is used twice, and each group lists its
+parameters in the model's order. The search is depth-first:
+
+1. Take the next parameter in the model's order.
+2. Assign it to the next free index of some group, or skip it.
+3. Backtrack if too few parameters of some shape remain, or if a group can no longer be filled.
 """
 
 import bisect
@@ -13,7 +16,7 @@ from typing import TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
 Assignment: TypeAlias = list[list[int]]
-"""For each place of each group, the position of its parameter in the model."""
+"""For each index of each group, the position of its parameter in the model."""
 
 SEARCH_STEPS = 2_000_000
 _SKIP = -1
@@ -24,7 +27,7 @@ class UndecidedError(Exception):
 
 
 class NameSearch:
-    """The search for one model and optimizer. A place whose shape is None takes any parameter."""
+    """The search for one model and optimizer. An index whose shape is None takes any parameter."""
 
     def __init__(self, shapes: Sequence[Shape], groups: Sequence[Sequence[Shape | None]]) -> None:
         self._shapes, self._groups = shapes, groups
@@ -35,7 +38,7 @@ class NameSearch:
         self._latest = [self._pack(group, from_end=True) for group in groups]
 
     def candidates(self, group: int, place: int) -> list[int]:
-        """The parameters that fit a place by shape, and leave room for the rest of its group."""
+        """Returns the parameters that fit an index and leave room for the rest of its group."""
         earliest, latest = self._pack(self._groups[group], from_end=False), self._latest[group]
         if earliest is None or latest is None:
             return []
@@ -43,13 +46,13 @@ class NameSearch:
         return [p for p in positions if earliest[place] <= p <= latest[place]]
 
     def from_the_end(self) -> Assignment:
-        """An assignment that is far from the first ones, which differ only at their ends."""
+        """Returns an assignment that is far from the first ones, which differ only at the end."""
         mirror = NameSearch(self._shapes[::-1], [group[::-1] for group in self._groups])
         last = len(self._shapes) - 1
         return [[last - p for p in reversed(group)] for group in next(mirror.assignments())]
 
     def _pack(self, group: Sequence[Shape | None], *, from_end: bool) -> list[int] | None:
-        """The first or the last positions that a group could have, if it were alone."""
+        """Returns the first or last positions that a group could have, ignoring other groups."""
         packed, edge = [], len(self._shapes) if from_end else -1
         for shape in reversed(group) if from_end else group:
             positions = self._positions[shape]
@@ -60,13 +63,13 @@ class NameSearch:
         return packed[::-1] if from_end else packed
 
     def assignments(self) -> Iterator[Assignment]:
-        """Each assignment that fits."""
+        """Yields each assignment that fits."""
         latest = [positions for positions in self._latest if positions is not None]
         deal = _Deal(self._shapes, self._groups, latest)
         if len(latest) < len(self._groups) or not deal.has_enough():
             return
         dead: set[tuple[int, int]] = set()
-        trail: list[tuple[int, int, int]] = []  # A move, its number, and the finds before it.
+        trail: list[tuple[int, int, int]] = []  # The move, its option number, and `found`.
         option = found = 0
         for _ in range(SEARCH_STEPS + 20 * len(self._shapes)):
             finished = deal.position == len(self._shapes)
@@ -92,7 +95,7 @@ class NameSearch:
 
 
 class _Deal:
-    """Parameters dealt so far. Each move and each check takes constant time."""
+    """A partial assignment. Each move and each check takes constant time."""
 
     def __init__(
         self,
@@ -102,12 +105,12 @@ class _Deal:
     ) -> None:
         self.position, self.dealt = 0, [list[int]() for _ in groups]
         self._shapes, self._groups, self._latest = shapes, groups, latest
-        # For each shape, the parameters to come that the places of that shape do not need.
+        # For each shape, how many more parameters remain than the indices of that shape need.
         self._spare = collections.Counter(shapes)
         self._spare.subtract(shape for group in groups for shape in group if shape is not None)
         self._skips = len(shapes) - sum(map(len, groups))
         self._due = collections.Counter(position for group in latest for position in group)
-        # Groups that wait for a shape, negated, so that the first comes off the end of the list.
+        # The groups that wait for each shape. They are negated, so the first is at the list's end.
         self._waiting: dict[Shape | None, list[int]] = collections.defaultdict(list)
         for group in reversed(range(len(groups))):
             self._wait(group)
@@ -116,14 +119,14 @@ class _Deal:
 
     @property
     def key(self) -> tuple[int, int]:
-        """All that the rest of the search depends on."""
+        """Identifies everything that the rest of the search depends on."""
         return self.position, self._hash
 
     def has_enough(self) -> bool:
         return self._skips >= 0 and min(self._spare.values(), default=0) >= 0
 
     def option(self, number: int) -> int | None:
-        """One of the moves for the next parameter: a group that waits for it, or to skip it."""
+        """Returns a move for the next parameter: a group that waits for its shape, or a skip."""
         for shape in (self._shapes[self.position], None):
             if number < len(waiting := self._waiting[shape]):
                 return -waiting[-1 - number]
@@ -131,7 +134,7 @@ class _Deal:
         return _SKIP if number == 0 else None
 
     def make(self, move: int) -> bool:
-        """Deals the next parameter, and says whether the rest could still fit."""
+        """Assigns the next parameter, and returns whether the rest could still fit."""
         if move != _SKIP:
             self._stop_waiting(move)
         self._book(move, 1)

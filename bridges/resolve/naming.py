@@ -1,4 +1,4 @@
-"""Settles which parameter each of an optimizer's indices stands for, and never guesses."""
+"""Determines which parameter each of an optimizer's indices refers to. It never guesses."""
 
 import collections
 import contextlib
@@ -18,15 +18,16 @@ Names: TypeAlias = Sequence[str] | Sequence[Sequence[str]] | Mapping[int, str]
 Grouped: TypeAlias = list[list[str]]
 
 _HOW = (
-    "Pass {names}, with the parameters' names in the optimizer's order or as {{index: name}}; or "
-    "{model} with the same parameters frozen, and {optimizer} as your code builds it on that model."
+    "Pass {names}, with the parameters' names in the optimizer's order or as {{index: name}}. Or "
+    "pass {model} with the same parameters frozen, and {optimizer} as your code builds it on "
+    "that model."
 )
 _SHOWN = 4
 _MOST_PERMUTED = 5
 
 
 class _NothingFitsError(Question):
-    """No assignment fits, as opposed to several."""
+    """No assignment fits. If several fit, the error is a plain `Question`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Naming:
         params: The parameters under all their names.
         order: Each parameter's first name, in the model's order if `ordered`.
         ordered: Whether that order is known.
-        first: The index of the first place, for messages.
-        homes: The state dict that each parameter stood in. Only the order within one is known.
+        first: The first parameter's index, for messages.
+        homes: The state dict that each parameter comes from. Only the order within each is known.
         choices: The keys under which the checkpoint has tensors, for messages.
     """
 
@@ -52,7 +53,7 @@ class Naming:
     choices: Sequence[str] = ()
 
     def stored(self, names: Sequence[Sequence[str]]) -> Grouped | None:
-        """Names from the file as the weights spell them, or None if the weights lack some."""
+        """Matches the file's names to the weights' names. Returns None if some have no match."""
         flat = [n if n in self.params else bare(n) for group in names for n in group]
         prefix = common_prefix(flat, self.params)
         if prefix is not None:
@@ -63,7 +64,7 @@ class Naming:
         return None
 
     def given(self, names: Names, notes: list[Note]) -> Grouped:
-        """The user's names. What a mapping leaves open is inferred."""
+        """Checks the user's names. If they are a mapping, the missing indices are inferred."""
         total = sum(map(len, self.shapes))
         if isinstance(names, Mapping):
             pins = {self._index(index, total): self.known(name) for index, name in names.items()}
@@ -73,15 +74,15 @@ class Naming:
         flat = [self.known(name) for name in flattened(names)]
         if len(flat) != total:
             raise Question(
-                f"The list has {len(flat)} names, but the optimizer {total} parameters, in groups "
-                f"of {[len(group) for group in self.shapes]}.",
-                "Give {names} one for each, in the optimizer's order.",
+                f"The list has {len(flat)} names, but the optimizer has {total} parameters, in "
+                f"groups of {[len(group) for group in self.shapes]}.",
+                "In {names}, give one name for each parameter, in the optimizer's order.",
             )
-        notes.append(Note("The parameters' names are those given."))
+        notes.append(Note("The parameters' names are the ones that you gave."))
         return self._checked(flat, "The names given")
 
     def by_rule(self, exempt: set[str]) -> Grouped | None:
-        """The assignment in which the second of two groups has the `exempt`, unless none fits."""
+        """Returns the assignment with `exempt` in the second of two groups, or None if none fits."""
         if len(self.shapes) != 2:
             return None
         found, doubts = [], []
@@ -101,7 +102,7 @@ class Naming:
     def inferred(
         self, notes: list[Note], pins: Mapping[int, str] | None = None, origin: str = "the weights"
     ) -> Grouped:
-        """The only assignment that fits, or an error that lists the candidates."""
+        """Returns the only assignment that fits, or raises an error that lists the candidates."""
         if self.ordered and len(set(self.homes.values())) > 1:
             return self._in_any_order(notes, pins, origin)
         pins = pins or {}
@@ -119,7 +120,8 @@ class Naming:
             found = list(itertools.islice(search.assignments(), 2))
         except UndecidedError:
             raise self._asking(
-                "The optimizer's parameters have no names, and too many ways to try."
+                "The optimizer's parameters have no names, and there are too many assignments to "
+                "try."
             ) from None
         if not found:
             raise self._asking(self._misfit(shapes), _NothingFitsError)
@@ -132,17 +134,17 @@ class Naming:
         names |= pins
         text = f"The parameters' names were inferred from {origin}: one assignment fits the shapes"
         if self.ordered:
-            text += ", provided that each group lists its parameters in the model's order"
+            text += ", if each group lists its parameters in the model's order"
         # The order matters only among parameters of one shape.
         is_sure = not self.ordered or len(set(shapes) - {None}) == len(self.order)
         level = Level.INFO if is_sure else Level.ASSUMPTION
-        notes.append(Note(f"{text}.", "{names} overrides it.", level))
+        notes.append(Note(f"{text}.", "To override this, pass {names}.", level))
         return self._checked([names[index] for index in range(len(shapes))], "The names given")
 
     def _in_any_order(
         self, notes: list[Note], pins: Mapping[int, str] | None, origin: str
     ) -> Grouped:
-        """`inferred` for several state dicts, which the optimizer may have taken in any order."""
+        """Like `inferred`, for several state dicts that the optimizer may list in any order."""
         blocks = collections.defaultdict(list)
         for name in self.order:
             blocks[self.homes[name]].append(name)
@@ -161,8 +163,9 @@ class Naming:
         lines = [f"index {i} could be {listing(sorted({*n}))}" for i, n in places if len({*n}) > 1]
         if lines:
             raise self._asking(
-                "The optimizer's parameters have no names, and nothing says in which order it took "
-                f"the state dicts, so they are ambiguous: {'; '.join(lines[:_SHOWN])}."
+                "The optimizer's parameters have no names, and the order of the state dicts in "
+                "the optimizer is unknown. So the names are ambiguous: "
+                f"{'; '.join(lines[:_SHOWN])}."
             )
         notes.append(said[0])
         return found[0]
@@ -171,7 +174,9 @@ class Naming:
         if len(self.choices) < 2:
             return kind(text, _HOW)
         text += f" It has tensors under {listing(self.choices)},"
-        return kind(text, f"and {{weights}} picks the trained ones. Else: {_HOW}")
+        return kind(
+            text, f"and {{weights}} selects the trained ones. If that does not help: {_HOW}"
+        )
 
     def _misfit(self, shapes: Sequence[Shape | None]) -> str:
         have = collections.Counter(self.params[name].shape for name in self.order)
@@ -180,15 +185,19 @@ class Naming:
             if count > have[shape] and tied:
                 return (
                     f"{listing(use.name for use in tied[0].uses)} share memory, but the optimizer "
-                    "seems to hold them apart. If so, make them one Parameter in torch."
+                    "seems to treat them as separate parameters. If so, make them one Parameter "
+                    "in torch."
                 )
             if count > have[shape]:
                 return (
-                    f"The optimizer has {count} parameters of shape {shape}, but the weights "
+                    f"The optimizer has {count} parameters of shape {shape}, but the weights have "
                     f"{have[shape]}. Some weights are missing, or they are from another run."
                 )
         if len(shapes) > len(self.order):
-            return f"The optimizer has {len(shapes)} parameters, but the weights {len(self.order)}."
+            return (
+                f"The optimizer has {len(shapes)} parameters, but the weights have "
+                f"{len(self.order)}."
+            )
         return "The optimizer's parameters have no names, and are not in the model's order."
 
     def _ambiguity(
@@ -211,7 +220,7 @@ class Naming:
             names = listing(order[position] for position in [*sorted(seen), *others])
             lines.append(f"index {self.first + index} ({shape}) could be {names}")
         if len(undecided) > _SHOWN:
-            lines.append(f"and at least {len(undecided) - _SHOWN} more indices are open")
+            lines.append(f"and at least {len(undecided) - _SHOWN} more indices are ambiguous")
         unordered = "" if self.ordered else " The order of this file's keys is not the model's."
         return (
             "The optimizer's parameters have no names, and several assignments fit, so they are "
@@ -226,7 +235,7 @@ class Naming:
         return int(index)
 
     def known(self, name: Any) -> str:
-        """One of the user's names, as the weights spell it."""
+        """Returns the weight's name that matches one of the user's names."""
         name = str(name) if name in self.params else bare(str(name))
         if name not in self.params:
             near = suggestion(name, self.params)
@@ -247,7 +256,7 @@ class Naming:
             if (first := seen.setdefault(id(param), index)) != index:
                 raise Question(
                     f"{origin} put {name!r} at both index {first} and {index}.",
-                    "In {names}, a parameter has one place, tied or not.",
+                    "In {names}, list each parameter only once, even if it is tied.",
                 )
         return self._regroup(self.params[name].name for name in names)
 
@@ -257,14 +266,14 @@ class Naming:
 
 
 def flattened(names: Any) -> list[str]:
-    """The names of a list, or of a list for each group."""
+    """Returns the names in a list, or in a list of lists, as one list."""
     if (
         isinstance(names, str | set | frozenset)
         or is_tensor(names)
         or not isinstance(names, Iterable)
     ):
         raise Question(
-            f"{names!r:.60} is no list of names.",
-            "Pass as {names} a list in the optimizer's order, or {{index: name}}.",
+            f"{names!r:.60} is not a list of names.",
+            "As {names}, pass a list in the optimizer's order, or {{index: name}}.",
         )
     return [n for item in names for n in ([item] if isinstance(item, str) else flattened(item))]

@@ -1,6 +1,6 @@
-"""Finds a saved optimizer's class, which its state dict does not name.
+"""Finds the class of a saved optimizer. A state dict does not name its class.
 
-Each class is matched on its own, so registering one changes no answer for another's file.
+Each class is matched separately, so registering a class does not affect the files of other classes.
 """
 
 import dataclasses
@@ -21,13 +21,13 @@ _LOOK_ALIKES = [each for source in sources.SOURCES for each in source.look_alike
 # Loops keep these in their groups, to number a layer or to compute its settings.
 _OF_LOOPS = re.compile(r".*(lr|wd|decay|layer|group|warmup|depth).*")
 _IF_OWN = "If it is your own, first import the module that registers it."
-_WEIGHTS_ALONE = "To take the weights alone, pass False as {optimizer}."
+_WEIGHTS_ALONE = "To load only the weights, pass False as {optimizer}."
 
 
 def settle_class(
     saved: SavedOptimizer, given: Any, hints: Collection[TorchOptimizer], notes: list[Note]
 ) -> TorchOptimizer:
-    """The class that the user gave, or else the only one that fits, or the only one hinted at."""
+    """Returns the class that the user gave, the only one that fits, or the only one in `hints`."""
     _check_state(saved, given is not None, notes)
     states = [list(map(sources.own_slots, group)) for group in saved.states]
     saved = dataclasses.replace(saved, states=states)
@@ -38,7 +38,7 @@ def settle_class(
         is_usual = all(map(_OF_LOOPS.fullmatch, unread)) and bool not in map(type, values)
         text = (
             f"The optimizer's groups hold {listing(unread)}, which {kind} does not read. If the "
-            "optimizer or the loop that trained it did, this run will leave its curve."
+            "original optimizer or training loop used them, the loss will differ from torch's."
         )
         notes.append(Note(text, level=Level.ASSUMPTION if is_usual else Level.WARNING))
     return kind
@@ -60,8 +60,10 @@ def _check_state(saved: SavedOptimizer, is_named: bool, notes: list[Note]) -> No
         "state of a wrapper that jaxoptim does not know."
     )
     if not is_named and any(tensors_in(dict(saved.unknown))):
-        raise Question(text, "To go on without that wrapper, name the class as {optimizer}.")
-    notes.append(Note(text, "It was left behind, so the run may leave its curve.", Level.WARNING))
+        raise Question(text, "To continue without that wrapper, name the class as {optimizer}.")
+    notes.append(
+        Note(text, "It was left behind, so the loss may differ from torch's.", Level.WARNING)
+    )
 
 
 def _inferred(
@@ -69,7 +71,9 @@ def _inferred(
 ) -> TorchOptimizer:
     fitting = _fitting(saved, hints)
     if len(hinted := [k for k in fitting if any(k.entry is hint.entry for hint in hints)]) == 1:
-        notes.append(Note(f"The optimizer is {hinted[0]}, by its keys and the recipe or settings."))
+        notes.append(
+            Note(f"The optimizer is {hinted[0]}, according to its keys and the recipe or settings.")
+        )
         return hinted[0]
     built_in = [kind for kind in fitting if kind in sources.BUILT_IN]
     plausible = [k for k in fitting if k.is_unmistakable(saved) or not _unread(saved, k)]
@@ -79,8 +83,8 @@ def _inferred(
             raise Question(
                 f"{_described(saved)}. That looks like {name}, which jaxoptim does not "
                 f"support. {_IF_OWN}",
-                "If it computes just what one in `jaxoptim list` does, name that as {optimizer}. "
-                + _WEIGHTS_ALONE,
+                "If it computes exactly the same as an optimizer in `jaxoptim list`, name that "
+                "one as {optimizer}. " + _WEIGHTS_ALONE,
             )
     if not fitting:
         raise Question(
@@ -89,17 +93,17 @@ def _inferred(
         )
     if not plausible:
         raise Question(
-            f"The optimizer at {saved.key!r} looks like {' or '.join(map(str, fitting))}, but that "
-            f"has no {listing(_unread(saved, fitting[0]))}, so it may be a class that jaxoptim "
-            f"lacks. {_IF_OWN}",
+            f"The optimizer at {saved.key!r} looks like {' or '.join(map(str, fitting))}, but "
+            f"that has no {listing(_unread(saved, fitting[0]))}, so it may be a class that "
+            f"jaxoptim does not support. {_IF_OWN}",
             "If your loop added those keys, name the class as {optimizer}.",
         )
     first, *others = [kind for kind in plausible if kind in built_in] or plausible
     if not all(other.computes_same(first, saved) for other in others):
         raise Question(
             f"The class of the optimizer at {saved.key!r} is not saved, and is ambiguous: "
-            f"{listing(map(str, plausible))} all write this layout, but compute different things.",
-            "Pass the one that trained it, such as {optimizer}.",
+            f"{listing(map(str, plausible))} all save these keys, but compute different things.",
+            "Pass the class that trained the run, such as {optimizer}.",
             optimizer=str(others[0]),
         )
     same = f" ({others[0]} fits too, and computes the same here)" if others else ""
@@ -109,7 +113,7 @@ def _inferred(
 
 
 def _unsupported(saved: SavedOptimizer) -> Iterator[tuple[str, Collection[str]]]:
-    """The name of each unsupported class that the keys point to, and the keys that do."""
+    """Yields each unsupported class that the keys suggest, with the keys that suggest it."""
     keys = {*saved.groups[0], *(slot for state in saved.all_states for slot in state)}
     for source in sources.SOURCES:
         for name, signs in source.unsupported.items():
@@ -123,12 +127,12 @@ def _unsupported(saved: SavedOptimizer) -> Iterator[tuple[str, Collection[str]]]
 def _note_look_alikes(
     saved: SavedOptimizer, kind: TorchOptimizer, own: Sequence[TorchOptimizer], notes: list[Note]
 ) -> None:
-    """Names the classes that save just the same, whether unsupported or a user's `own`."""
+    """Adds a note for other classes that save the same keys: unsupported ones, and `own`."""
     keys = set(saved.groups[0]) - _BOOKKEEPING
     slots = {slot for state in saved.all_states for slot in state}
     if names := [e.name for e in _LOOK_ALIKES if e.settings == keys and set(e.slots or ()) & slots]:
         text = f"{' and '.join(names)} saves the same keys as {kind}, but computes something else."
-        remedy = "If that trained this run, it leaves its curve."
+        remedy = "If that class trained this run, the loss will differ from torch's."
         if supported := [name for name in names if name in map(str, sources.BUILT_IN)]:
             remedy = f"If {supported[0]} trained this run, name it as {{optimizer}}."
         notes.append(Note(text, remedy, Level.ASSUMPTION))
@@ -158,14 +162,14 @@ def _named(saved: SavedOptimizer, given: Any, notes: list[Note]) -> TorchOptimiz
 
 
 def _reads(kind: TorchOptimizer, saved: SavedOptimizer) -> bool:
-    """Whether the class takes every setting as it was saved, and so computes the same."""
+    """Whether the class accepts every saved setting, and so computes the same results."""
     fixed = kind.entry.fixed.items()
     agrees = all(group.get(key, value) == value for group in saved.groups for key, value in fixed)
     return agrees and not _unread(saved, kind) and kind.settings <= {*saved.groups[0]}
 
 
 def _called(saved: SavedOptimizer, given: Any) -> list[TorchOptimizer]:
-    """The classes that a name, a class, an object or the pickled path may stand for."""
+    """Returns the classes that a name, a class, an object or the pickled path may refer to."""
     if given is None:
         if found := sources.kind_at(str(saved.class_path), saved.groups[0]):
             return [found[0]]
@@ -188,7 +192,7 @@ def _called(saved: SavedOptimizer, given: Any) -> list[TorchOptimizer]:
 
 
 def _fitting(saved: SavedOptimizer, named: Collection[TorchOptimizer]) -> list[TorchOptimizer]:
-    """The classes that could have saved it, less any that explains fewer keys than another."""
+    """Returns the classes that could have saved it, except any that explain fewer of its keys."""
     kinds = [k for k in sources.all_kinds() if k in named or k.is_recognisable(saved)]
     kinds = [k for k in kinds if k.has_layout(saved) and k.could_have_saved(saved)]
     unknown = [_unknown(saved, kind) for kind in kinds]
@@ -200,7 +204,7 @@ def _unknown(saved: SavedOptimizer, kind: TorchOptimizer) -> set[str]:
 
 
 def _unread(saved: SavedOptimizer, kind: TorchOptimizer) -> list[str]:
-    """The unknown keys that hold switches or numbers, as the settings of another class would."""
+    """Returns the unknown keys with bool or number values, which may be another class's settings."""
 
     def is_setting(value: Any) -> bool:
         parts = value if isinstance(value, list | tuple) else [value]

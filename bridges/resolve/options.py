@@ -1,4 +1,4 @@
-"""What a user adds to a checkpoint or to live objects."""
+"""The arguments that a user passes with a checkpoint or with live objects."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _CONFLICTS = {
     ("recipe", "scheduler_steps_per_update"): (
         "{recipe} holds the schedules. Leave {scheduler_steps_per_update} out."
     ),
-    ("rate", "scheduler"): "{rate} takes the place of a scheduler. Leave {scheduler} out.",
+    ("rate", "scheduler"): "{rate} replaces the scheduler. Leave {scheduler} out.",
     ("rate", "steps_per_epoch"): "{rate} counts updates. Leave {steps_per_epoch} out.",
     ("rate", "scheduler_steps_per_update"): (
         "{rate} counts updates. Leave {scheduler_steps_per_update} out."
@@ -67,12 +67,15 @@ class Options:
             raise Question(text, "Pass the torch.nn.Module as {model}, and a Flax model as {like}.")
         if not isinstance(self.recipe, Recipe | None):
             text = f"The recipe is a {type(self.recipe).__name__}."
-            raise Question(text, "Pass as {recipe} a Recipe, such as jaxoptim.read_config gives.")
+            raise Question(
+                text, "As {recipe}, pass a Recipe, such as the result of jaxoptim.read_config."
+            )
         if isinstance(self.optimizer, optax.GradientTransformation):
             raise Question(
                 "",
-                "{optimizer} is an optax transformation. Pass the torch optimizer that trained the "
-                "run, its class or its name. The JAX side is built from the file, or {recipe}.",
+                "{optimizer} is an optax transformation. Pass the torch optimizer that trained "
+                "the run, its class or its name. The JAX side is built from the file or from "
+                "{recipe}.",
             )
         for (first, second), remedy in _CONFLICTS.items():
             other = getattr(self, second)
@@ -102,13 +105,13 @@ class Options:
         return Stacking(self.join, self.layer_axis)
 
     def each(self, name: str, count: int) -> list[Any]:
-        """`optimizer=` or `scheduler=` for each of `count` optimizers."""
+        """Returns the value of `optimizer=` or `scheduler=` for each of `count` optimizers."""
         given = getattr(self, name)
         if not isinstance(given, list | tuple):
             return [given] * count
         if len(given) != count:
             text = f"{len(given)} entries were given, for {count} saved optimizers."
-            raise Question(text, f"Give {{{name}}} one for each.")
+            raise Question(text, f"In {{{name}}}, give one entry for each optimizer.")
         return list(given)
 
     def settles(self, note: Note) -> bool:
@@ -120,7 +123,7 @@ class Options:
         )
 
     def completed_by(self, loop: Loop, notes: list[Note]) -> "Options":
-        """These options, with the loop's own values for those that were not given."""
+        """Returns these options, with the loop's values for those that the user did not give."""
         taken = {key: value for key, value in loop.arguments.items() if getattr(self, key) is None}
         if taken:
             fields = ", ".join(f"{{{key}}}" for key in taken)

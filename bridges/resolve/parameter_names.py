@@ -1,4 +1,4 @@
-"""Settles which parameters each saved group holds, and which of those are frozen."""
+"""Determines which parameters each saved group holds, and which of those are frozen."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def with_names(
     options: Options,
     notes: list[Note],
 ) -> list[SavedOptimizer]:
-    """The optimizers of a checkpoint, each with the names of its groups' parameters."""
+    """Returns a checkpoint's optimizers with the names of the parameters in each group."""
     known = {weight.shape for weight in model.params.values()}
     shapes = [
         [
@@ -71,7 +71,7 @@ def _split(
         found.append(each.split(free, given, notes))
         free = {name: weight for name, weight in free.items() if name not in found[-1].masters}
     if rest := [weight.name for weight in given or ()]:
-        raise Question(f"The optimizer has no room for {listing(rest)}.", "Check {names}.")
+        raise Question(f"The optimizer has no state for {listing(rest)}.", "Check {names}.")
     return found
 
 
@@ -91,7 +91,7 @@ def _stored(
                 return None
             lacking = [name for name in flattened(each.names) if bare(name) not in naming.params]
             raise Question(
-                f"The optimizer names {listing(lacking)}, which the weights lack.",
+                f"The optimizer names {listing(lacking)}, which are not among the weights.",
                 "Pass {names}, with the weights' names in the optimizer's order.",
             )
         found += names
@@ -116,7 +116,9 @@ def _given(naming: Naming, options: Options, count: int, notes: list[Note]) -> G
     groups = [group for each in optimizers for group in sources.unwrap(each).groups]
     params = [param for group in groups for param in group["params"]]
     if any(id(param) not in names for param in params):
-        raise Question("", "{optimizer} holds tensors that {model} lacks. Build it on that model.")
+        raise Question(
+            "", "{optimizer} holds tensors that are not in {model}. Build it on that model."
+        )
     notes.append(Note("The parameters' names are from the optimizer and the model given."))
     return naming.given([names[id(param)] for param in params], [])
 
@@ -143,7 +145,7 @@ def _inferred(
 def frozen_in_file(
     optimizers: Sequence[Settled], model: Model, options: Options, notes: list[Note]
 ) -> set[Weight]:
-    """The parameters that the optimizers hold but do not train, which no file records."""
+    """Returns the parameters that are in an optimizer but frozen. No file records this."""
     if options.frozen is not None:
         globs = [options.frozen] if isinstance(options.frozen, str) else list(options.frozen)
         for glob in globs:
@@ -157,13 +159,13 @@ def frozen_in_file(
     for each in optimizers:
         for group, states in each.groups:
             if not each.kind.keeps_state(group):
-                text = f"{each.kind} keeps no state here that shows which parameters are frozen."
-                notes.append(Note(text, "{frozen} names them.", Level.ASSUMPTION))
+                text = f"The state of {each.kind} does not show which parameters are frozen."
+                notes.append(Note(text, "If some are, pass {frozen}.", Level.ASSUMPTION))
             elif any(map(has_begun, each.saved.all_states)):
                 idle += [weight.name for weight, state in states.items() if not has_begun(state)]
     if idle:
         text = f"{listing(idle)} never had a gradient, and were inferred to be frozen."
-        remedy = "If they are to train later, pass {frozen} or {model}."
+        remedy = "If they should train later, pass {frozen} or {model}."
         notes.append(Note(text, remedy, Level.ASSUMPTION, frozen=[]))
     return {model.params[name] for name in idle}
 

@@ -1,4 +1,4 @@
-"""Works out where a run stands, from what its optimizers, schedulers and loop have counted."""
+"""Determines a run's step from the counts of its optimizers, schedulers and loop."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from jaxoptim.core.errors import MigrationError
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.transforms.accumulation import Accumulation
 
-_NO_COUNT = "Pass the updates so far as {step}."
+_NO_COUNT = "Pass the number of updates so far as {step}."
 _PER_EPOCH = "If it steps once an epoch, pass {steps_per_epoch}."
 
 
 def calls_per_step(accumulation: Accumulation | None) -> int:
-    """How far the schedules move on in one update."""
+    """Returns how many steps the schedules advance in one update."""
     return accumulation.every if accumulation and accumulation.schedule_clock == "call" else 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """What has been counted, other than by schedulers.
+    """The counts that do not come from schedulers.
 
     Attributes:
         counted: The optimizers' own count of updates.
@@ -37,10 +37,13 @@ class Counts:
     options: Options
 
     def with_schedulers(self, positions: Sequence[int | None], notes: list[Note]) -> Progress:
-        """The one reading that also fits how often each scheduler has stepped, or a question."""
+        """Returns the only progress that also fits the schedulers' positions, or raises."""
         known, options = sorted({each for each in positions if each is not None}), self.options
         if len(known) > 1:
-            raise MigrationError(f"The schedulers stand at {known}. Pass those that step together.")
+            raise MigrationError(
+                f"The schedulers are at different steps: {known}. Pass only schedulers that step "
+                "together."
+            )
         position, per_update = next(iter(known), None), calls_per_step(options.accumulation)
         step, every, speed = (
             options.step,
@@ -54,7 +57,10 @@ class Counts:
         if position is not None:
             speed = speed or self._speed(step, position, notes)
             if position % speed:
-                text = f"The scheduler has made {position} steps, which is not {speed} an update."
+                text = (
+                    f"The scheduler has made {position} steps, which does not fit {speed} steps "
+                    "per update."
+                )
                 raise Question(text, "Check {scheduler_steps_per_update}.")
             position //= speed
             if step is None:
@@ -65,21 +71,21 @@ class Counts:
         elif step is None:
             text = "Nothing has counted any updates, so run.step is 0."
             notes.append(
-                Note(text, "{step} sets it.", Level.ASSUMPTION if positions else Level.INFO)
+                Note(text, "To set it, pass {step}.", Level.ASSUMPTION if positions else Level.INFO)
             )
         updates, pending = divmod(self._within_run(step or 0), per_update)
         if pending:
             raise MigrationError(
                 f"The run is {pending} micro-batches into a window of {per_update}, whose "
-                "gradients would be lost. Move it right after an optimizer step."
+                "gradients would be lost. Migrate it directly after an optimizer step."
             )
         return Progress(updates, step or 0, every or 1, speed or 1)
 
     def under(self, recipe: Recipe, position: int | None) -> Progress:
-        """Where a run stands whose schedules are those of the user's recipe."""
+        """Returns the progress of a run whose schedules come from the user's recipe."""
         counted = self.counted
         if self.options.step is None and recipe.reset_on_rate_change:
-            raise Question("The recipe wipes the optimizer's counts.", _NO_COUNT)
+            raise Question("The recipe resets the optimizer's counts.", _NO_COUNT)
         if counted is not None:
             counted = max(counted - max(group.initial_step for group in recipe.groups), 0)
         if any(s.name == recipe.source and not s.scheduler_counts_updates for s in SOURCES):
@@ -93,10 +99,12 @@ class Counts:
         )
 
     def by_hand(self, position: int | None, notes: list[Note]) -> Progress:
-        """Where a run stands whose loop sets the rate from its own count of updates."""
+        """Returns the progress of a run whose loop sets the rate from its own count of updates."""
         counted, saved = self.counted, self._saved
         if self.is_scaled and counted and saved and counted < saved <= 2 * counted:
-            notes.append(Note(f"The loop's count of {saved} is taken to include skipped updates."))
+            notes.append(
+                Note(f"The loop's count of {saved} is assumed to include skipped updates.")
+            )
             counted = saved
         updates, per_update = (
             self._first(counted, saved, position),
@@ -109,22 +117,22 @@ class Counts:
         return None if self.loop.step is None else self.loop.step[1]
 
     def _first(self, *counts: int | None) -> int:
-        """The user's step, or else the first count that is known."""
+        """Returns the user's step, or else the first count that is known."""
         for count in (self.options.step, *counts):
             if count is not None:
                 return self._within_run(count)
-        raise Question("Nothing in it counts the updates so far.", _NO_COUNT)
+        raise Question("Nothing in the checkpoint counts the updates so far.", _NO_COUNT)
 
     def _within_run(self, step: int) -> int:
         if (total := self.options.total_steps) is not None and total < step:
             raise Question(
-                f"The run is to have {total} steps, but is at step {step}.",
+                f"The run's length is given as {total} steps, but it is already at step {step}.",
                 "{total_steps} counts the updates of the whole run, not those that are left.",
             )
         return step
 
     def _updates(self, position: int | None, notes: list[Note]) -> int | None:
-        """The optimizer's count, or the loop's where that is the better one."""
+        """Returns the optimizer's count, or the loop's count if that is more reliable."""
         if self.loop.step is None:
             return self.counted
         key, saved = self.loop.step
@@ -133,7 +141,8 @@ class Counts:
                 return self.counted
             notes.append(Note(f"{saved - self.counted} of the updates in {key!r} were skipped."))
             return saved
-        # A loop may save the index of its last step, and skipped steps may pass the scheduler by.
+        # A loop may save the index of its last step, and a skipped step may not reach the
+        # scheduler.
         is_near = (
             position is not None and abs(saved - position) <= 1 and not self.loop.counts_skipped
         )
@@ -144,7 +153,7 @@ class Counts:
         return saved
 
     def _speed(self, step: int | None, position: int, notes: list[Note]) -> int:
-        """How often the scheduler steps after each update."""
+        """Returns the number of scheduler steps after each update."""
         speeds = self.loop.speeds
         fitting = [
             each for each in speeds if position % each == 0 and step in (None, position // each)
@@ -152,16 +161,19 @@ class Counts:
         if len(fitting) > 1:
             raise Question(
                 f"The run has {fitting[-1]} processes, and nothing shows whether the scheduler "
-                "steps once an update or once for each process.",
-                "Pass {scheduler_steps_per_update} for a prepared scheduler, and else 1.",
+                "steps once per update or once for each process.",
+                "Pass {scheduler_steps_per_update} if accelerate prepared the scheduler, and "
+                "otherwise 1.",
                 scheduler_steps_per_update=fitting[-1],
             )
         if (speed := next(iter(fitting), min(speeds))) > 1:
-            notes.append(Note(f"The scheduler steps {speed} times an update, once a process."))
+            notes.append(
+                Note(f"The scheduler steps {speed} times per update, once for each process.")
+            )
         return speed
 
     def _epoch_length(self, step: int, position: int, notes: list[Note]) -> int | None:
-        """The length of the loop's epochs, if the scheduler has stepped once in each."""
+        """Returns the length of the loop's epochs, if the scheduler has stepped once in each."""
         length = self.loop.epoch_length
         if step == position or not length or step // length != position:
             return None
@@ -173,11 +185,13 @@ class Counts:
         return length
 
     def _from_scheduler(self, position: int, notes: list[Note]) -> int:
-        """The step of a run in which only the scheduler has counted."""
+        """Returns the step of a run in which only the scheduler has a count."""
         every, loop = self.options.steps_per_epoch, self.loop
-        text = "The optimizer keeps no count. The scheduler is taken to have stepped"
+        text = "The optimizer keeps no count. The scheduler is assumed to have stepped"
         if every is not None:
-            notes.append(Note(f"{text} just now.", "{step} says otherwise.", Level.ASSUMPTION))
+            notes.append(
+                Note(f"{text} just now.", "If that is wrong, pass {step}.", Level.ASSUMPTION)
+            )
         elif loop.step is None and loop.epoch is not None and abs(loop.epoch - position) <= 1:
             text += f" after every update, but its {position} steps match the saved epoch."
             notes.append(Note(text, _PER_EPOCH, Level.WARNING))
@@ -187,11 +201,13 @@ class Counts:
         return position * (every or 1)
 
     def _reconciled(self, step: int, position: int, every: int | None, notes: list[Note]) -> int:
-        """The step at which the schedule gives the rate that the scheduler has now."""
+        """Returns the step at which the schedule gives the scheduler's current rate."""
         period, is_given = every or 1, self.options.step is not None
         if step // period == position:
             if not step and every is None:
-                text = "The scheduler has not stepped yet. It is taken to step after every update."
+                text = (
+                    "The scheduler has not stepped yet. It is assumed to step after every update."
+                )
                 notes.append(Note(text, _PER_EPOCH, Level.ASSUMPTION))
             return step
         facts = f"The optimizer has made {step} updates, but the scheduler {position} steps"
@@ -209,23 +225,25 @@ class Counts:
             )
             raise Question(
                 f"{facts}.",
-                "If it steps several times an update, as once for each process or micro-batch, "
-                "pass {scheduler_steps_per_update}. If it steps once, and the optimizer skipped "
-                "the other updates, pass the scheduler's count as {step}.",
+                "If it steps several times per update, such as once for each process or "
+                "micro-batch, pass {scheduler_steps_per_update}. If it steps once, and the "
+                "optimizer skipped the other updates, pass the scheduler's count as {step}.",
                 **speed,
             )
         if period > 1 and step == (position + 1) * period:
             raise MigrationError(
-                f"{facts}. It seems that an epoch has ended but scheduler.step() is still due. "
-                "Call it first; for a file, load it into torch, step it and use from_torch."
+                f"{facts}. It seems that an epoch has ended, but scheduler.step() has not been "
+                "called yet. Call it first. For a file, load it into torch, step the scheduler "
+                "and use from_torch."
             )
         if is_given or period > 1:
             raise Question(
-                f"{facts}, which is not one step in {period} updates.",
+                f"{facts}, which does not fit one scheduler step in {period} updates.",
                 "Check {steps_per_epoch}, or give the updates since the scheduler began as {step}.",
             )
-        # Updates were skipped, or the run was saved between the optimizer's step and this one's.
+        # Updates were skipped, or the run was saved between the optimizer's step and the
+        # scheduler's.
         is_explained = self.is_scaled if position > step else position == step - 1 > 0
-        text = f"{facts}. run.step follows the scheduler; each parameter keeps its own count."
+        text = f"{facts}. run.step follows the scheduler, and each parameter keeps its own count."
         notes.append(Note(text, level=Level.ASSUMPTION if is_explained or every else Level.WARNING))
         return position

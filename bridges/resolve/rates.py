@@ -1,4 +1,4 @@
-"""Gives each group its schedules: from its schedulers, from the user's `rate=`, or none."""
+"""Finds the schedules of each group, from its schedulers or from the user's `rate=`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def saved_schedulers(
     epoch_length: Callable[[], int],
     notes: list[Note],
 ) -> list[list[Any]]:
-    """Each optimizer's schedulers, from a file's state dicts and the user's `scheduler=`."""
+    """Rebuilds each optimizer's schedulers from a file's state dicts and the user's `scheduler=`."""
     groups, loop = [each.groups for each in saved.optimizers], saved.loop
     states = {} if options.scheduler is False else saved.schedulers
     for group in (group for each in groups for group in each if states):
@@ -32,7 +32,9 @@ def saved_schedulers(
     speed = options.scheduler_steps_per_update or max(loop.speeds)
     clock, position = Progress(0, 0, options.steps_per_epoch or 1, speed), None
     is_placed = states and None not in map(schedulers.position_in, states.values())
-    if not is_placed and (options.scheduler or loop.schedule):  # It has to be stepped to its place.
+    if not is_placed and (
+        options.scheduler or loop.schedule
+    ):  # It must be stepped to its position.
         counts = options.step, counted(), loop.step and loop.step[1]
         position = next((clock.scheduler_steps(n) for n in counts if n is not None), None)
 
@@ -67,7 +69,7 @@ def group_arguments(
     options: Options,
     notes: list[Note],
 ) -> list[dict[str, Any]]:
-    """Each group's arguments, with a schedule for what will change. `own` are its schedulers."""
+    """Returns each group's arguments, with schedules for those that the schedulers `own` change."""
     saved, kind, _ = optimizer
     arguments, total = [kind.read_arguments(group) for group in saved.groups], options.total_steps
     if options.rate is not None:
@@ -81,9 +83,11 @@ def group_arguments(
         if len(own) > 1:
             raise MigrationError(
                 "ReduceLROnPlateau shares its optimizer with another scheduler, and their joint "
-                "effect depends on your loop. Pass the one that is still at work."
+                "effect depends on your loop. Pass only the one that is still active."
             )
-        text = "ReduceLROnPlateau needs its metric, as value= or by jaxoptim.report_metric."
+        text = (
+            "ReduceLROnPlateau needs its metric. Pass it as value= or with jaxoptim.report_metric."
+        )
         notes.append(Note(text, level=Level.ASSUMPTION))
     elif own:
         arguments = schedulers.scheduled_arguments(
@@ -101,7 +105,7 @@ def group_arguments(
 
 
 def _in_steps(argument: Any, progress: Progress) -> Any:
-    """A hyper-parameter whose schedules count the scheduler's steps, made to count the run's."""
+    """Converts a hyper-parameter's schedules from the scheduler's steps to the run's steps."""
     if isinstance(argument, tuple):
         return tuple(_in_steps(part, progress) for part in argument)
     if isinstance(argument, schedules.Schedule) and progress.speed > 1:
@@ -115,7 +119,7 @@ def _constant_rate(saved: SavedOptimizer, loop: Loop) -> Note:
     stays = f"the rate stays at {plain(saved.groups[0].get('lr'))}."
     remedy = (
         "If the loop sets it by hand, pass {rate} with a function of the update's number. If a "
-        "scheduler does, pass that. {scheduler} confirms a constant rate."
+        "scheduler sets it, pass the scheduler. To confirm a constant rate, pass {scheduler}."
     )
     if "initial_lr" in saved.groups[0]:
         text = f"The optimizer has had a scheduler, but none was passed or saved: {stays}"

@@ -23,28 +23,28 @@ from jaxoptim.transforms.towers import assign
 
 _MOST_CUTS = 200
 _UNCLAIMED = "not in the recipe"
-_THIS_RUNS = "Pass this run's own as {recipe}."
+_THIS_RUNS = "Pass the recipe of this run as {recipe}."
 
 
 def groups_by_name(recipe: Recipe, names: Sequence[str]) -> dict[str, Group]:
-    """The group of each parameter."""
+    """Returns the group of each parameter."""
     groups = {group.name: group for group in recipe.groups}
     owners = assign({name: group.claim for name, group in groups.items()}, names, recipe.unclaimed)
     return {name: groups[owner] for name, owner in owners.items()}
 
 
 def value_at(argument: Any, step: int) -> Any:
-    """An argument with the value of each schedule at `step`."""
+    """Evaluates each schedule in an argument at `step`."""
     if isinstance(argument, tuple):
         return tuple(value_at(part, step) for part in argument)
     return float(argument(step)) if callable(argument) else argument
 
 
 def split_by_recipe(saved: SavedOptimizer, model: Model, recipe: Recipe | None) -> list[Settled]:
-    """An optimizer for each of the recipe's groups, from slots that were saved without settings."""
+    """Splits slots that were saved without settings into one optimizer for each recipe group."""
     if recipe is None:
         text = f"The optimizer at {saved.key!r} has slots by name but no settings."
-        raise Question(text, "Pass {recipe}, such as jaxoptim.read_config gives.")
+        raise Question(text, "Pass {recipe}, such as the result of jaxoptim.read_config.")
     states = dict(zip((saved.names or [[]])[0], saved.all_states, strict=True))
     owners, found = groups_by_name(recipe, model.order), []
     if idle := [name for name in states if states[name] and not owners[name].optimizer]:
@@ -54,7 +54,7 @@ def split_by_recipe(saved: SavedOptimizer, model: Model, recipe: Recipe | None) 
         settings = {key: kind.entry.default(key) for key in kind.arguments & {*kind.entry.spelling}}
         settings |= {key: value_at(value, 0) for key, value in group.arguments.items()}
         members = [name for name in model.order if owners[name] is group]
-        if kind.keeps_state(settings) and states:  # All that is trained gets its state at once.
+        if kind.keeps_state(settings) and states:  # All trained weights get their state at once.
             members = [name for name in members if states.get(name)]
         if members:
             slots = [[states.get(name, {}) for name in members]]
@@ -66,9 +66,10 @@ def split_by_recipe(saved: SavedOptimizer, model: Model, recipe: Recipe | None) 
 def fit_recipe(
     run: TorchRun, owners: Mapping[str, TorchGroup | None]
 ) -> tuple[Recipe, dict[str, int]]:
-    """The user's recipe with what only the run knows, and a plateau's cuts of each leaf's rate.
+    """Completes the user's recipe from the run, and checks that they agree.
 
-    `owners` has the torch group of each leaf, or None for a frozen one.
+    `owners` has the torch group of each leaf, or None for a frozen leaf. The function also returns
+    how often a plateau has reduced the rate of each leaf.
     """
     assert run.recipe is not None
     recipe, step = _with_frozen(_completed(run.recipe, run.settings), owners), run.progress.step
@@ -99,7 +100,7 @@ def _completed(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
 
 
 def _with_frozen(recipe: Recipe, owners: Mapping[str, TorchGroup | None]) -> Recipe:
-    """`recipe`, leaving alone what torch left alone. A config seldom knows what the code froze."""
+    """Freezes in `recipe` what torch froze. A config rarely records what the code froze."""
     rest = [] if any(group.params is None for group in recipe.groups) else [Group(_UNCLAIMED, None)]
     groups = groups_by_name(
         dataclasses.replace(recipe, groups=[*recipe.groups, *rest]), list(owners)
@@ -125,7 +126,7 @@ def _with_frozen(recipe: Recipe, owners: Mapping[str, TorchGroup | None]) -> Rec
 
 
 def _compare(name: str, group: Group, saved: TorchGroup, step: int, recipe: Recipe) -> int:
-    """Raises unless the settings agree. Returns how often a plateau must have cut the rate."""
+    """Raises if the settings differ. Returns how often a plateau must have reduced the rate."""
     kind, group = sources.kind_of_group(group), sources.inner_group(group)
     theirs = sources.kind_of_entry(saved.entry)
     if kind.entry not in (saved.entry, *theirs.continues):
@@ -142,7 +143,7 @@ def _compare(name: str, group: Group, saved: TorchGroup, step: int, recipe: Reci
         if key == "weight_decay" and isinstance(mask := group.arguments.get("mask"), Matrices):
             ndim = min(len(weight.shape) for weight in saved.slots)
             argument = argument if mask.covers(name, ndim) else 0.0
-        # Some loops save before they move the schedule on, and some after.
+        # Some loops save before they step the scheduler, and some after.
         options, scale = [value_at(argument, at) for at in (step, max(step - 1, 0))], 0.0
         if key == "lr":
             scale = float(np.max(group.rate(np.linspace(0, step, 50).astype(int))))
@@ -154,7 +155,7 @@ def _compare(name: str, group: Group, saved: TorchGroup, step: int, recipe: Reci
             raise Question(
                 f"At step {step} the recipe gives {name!r} {key}={options[0]!r}, but the "
                 f"checkpoint has {value!r}.",
-                "Pass this run's own as {recipe}, or its true step as {step}.",
+                "Pass the recipe of this run as {recipe}, or the true step as {step}.",
             )
         cuts = matches[0] if key == "lr" and plateau is not None else cuts
     return cuts

@@ -1,4 +1,4 @@
-"""The one pipeline of `load`, `from_torch` and `inspect`."""
+"""The pipeline that `load`, `from_torch` and `inspect` share."""
 
 import dataclasses
 import functools
@@ -32,9 +32,11 @@ from jaxoptim.core.errors import MigrationError
 
 
 class Resolution:
-    """Each property settles one thing, from as few of the others as it can, or raises.
+    """Resolves a saved run in stages.
 
-    `load` reads `run`, and so raises the first question. `inspect` reads each, and lists all.
+    Each property determines one thing, or raises. It depends on as few other properties as
+    possible. `load` reads `run`, so it raises the first question. `inspect` reads each property, so
+    it can list all questions.
     """
 
     def __init__(self, saved: SavedRun, options: Options) -> None:
@@ -48,7 +50,7 @@ class Resolution:
 
     @functools.cached_property
     def kinds(self) -> Sequence[TorchOptimizer | None]:
-        """Each optimizer's class, or None where only a recipe can say."""
+        """The class of each optimizer, or None if only a recipe can determine it."""
         saved, recipe = self.saved, self.options.recipe
         if saved.kinds is not None:
             return saved.kinds
@@ -57,8 +59,8 @@ class Resolution:
             what = "weights, but no" if has_weights else "neither weights nor"
             raise Question(
                 f"It holds {what} optimizer state.",
-                "If that was saved on its own, pass both files, as [model_file, optimizer_file]. "
-                "To take the weights alone, pass {optimizer}.",
+                "If that was saved separately, pass both files, as [model_file, optimizer_file]. "
+                "To load only the weights, pass {optimizer}.",
                 optimizer=False,
             )
         hints = [kind for kind in sources.BUILT_IN if str(kind) == saved.loop.optimizer]
@@ -74,7 +76,7 @@ class Resolution:
         return settle_model(self.saved, self.options.model, self.options.base, self.notes)
 
     def named(self, kinds: Sequence[TorchOptimizer | None]) -> Sequence[SavedOptimizer]:
-        """The optimizers with their parameters' names. Their classes, where known, help."""
+        """Returns the optimizers with their parameters' names. Known classes help to find them."""
         saved, weights = self.saved.optimizers, self.saved.weights
         if not saved or not isinstance(weights, SavedWeights):
             return saved
@@ -96,7 +98,7 @@ class Resolution:
 
     @functools.cached_property
     def schedulers(self) -> Sequence[Sequence[Any]]:
-        """Each optimizer's schedulers, where those set its rate."""
+        """The schedulers of each optimizer, if schedulers set its rate."""
         saved, options = self.saved, self.options
         if (
             options.recipe
@@ -139,7 +141,7 @@ class Resolution:
 
     @functools.cached_property
     def run(self) -> TorchRun:
-        """The run, with nothing left open."""
+        """The fully resolved run."""
         settled, options, scaling = self.optimizers, self.options, self._scaling
         note_lost_ties(self.model, groups.listed_weights(settled), self.notes)
         found, params = self._groups(), self.model.params
@@ -197,7 +199,7 @@ class Resolution:
     def _scaling(self) -> Scaling | None:
         own = [each.scaling for each in self.saved.optimizers if each.scaling is not None]
         if own and self.saved.scaling is not None:
-            raise MigrationError("The optimizer has a loss scale of its own. Leave scaler= out.")
+            raise MigrationError("The optimizer has its own loss scale. Leave scaler= out.")
         if len(set(own)) > 1:
             text = "The optimizers have different loss scales. All now share the smallest."
             self.notes.append(Note(text, level=Level.ASSUMPTION))
@@ -217,6 +219,6 @@ class Resolution:
             )
         if options.recipe is None:
             return found
-        # The recipe has the plateau's settings, and the file has what it remembers.
+        # The recipe has the plateau's settings, and the file has its state.
         memory = next(filter(schedulers.is_plateau, saved.schedulers.values()), {})
         return [dataclasses.replace(group, patience=memory) for group in found]

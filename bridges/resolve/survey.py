@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and each question that it leaves open."""
+"""Describes a checkpoint's contents and all its ambiguities, for `jaxoptim inspect`."""
 
 import collections
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 
 def survey(saved: SavedRun, spell: Spelling) -> dict[str, Any]:
-    """Facts that JSON can hold. Unlike `load`, it goes on past the first open question."""
+    """Returns facts that can be written as JSON. Unlike `load`, it continues after a question."""
     resolution, questions = Resolution(saved, Options()), list[str]()
 
     def answer(settle: Callable[[], Any]) -> Any:
@@ -30,10 +30,10 @@ def survey(saved: SavedRun, spell: Spelling) -> dict[str, Any]:
 
     kinds = answer(lambda: resolution.kinds) or [None] * len(saved.optimizers)
     named = answer(lambda: resolution.named(kinds)) or saved.optimizers
-    if not questions:  # What is left shows only when the parts meet.
+    if not questions:  # Other problems appear only when the parts are combined.
         answer(lambda: resolution.run)
     elif saved.schedulers and saved.optimizers and all(o.has_settings for o in saved.optimizers):
-        # Saved states say where they stand, so they need no count of the optimizers'.
+        # Saved scheduler states have their own position, so they do not need the optimizers' count.
         answer(lambda: saved_schedulers(saved, resolution.options, lambda: None, lambda: 1, []))
     assert isinstance(saved.weights, SavedWeights)
     tensors, default = set(saved.weights.tensors.values()), (saved.loop.schedule or {}).get("name")

@@ -1,4 +1,4 @@
-"""Finds where a scheduler stands that keeps no position, and checks that against the rates."""
+"""Finds the position of a scheduler that does not store one, and checks it against the rates."""
 
 import dataclasses
 import math
@@ -12,35 +12,38 @@ from bridges.description.tensors import plain
 from bridges.resolve.progress import Counts
 from jaxoptim.transforms.loss_scale import LossScale
 
-_LENGTH = "Pass the updates in an epoch as {steps_per_epoch}."
-_BY_HAND = "In place of the scheduler, pass {rate} with a function of the update's number."
+_LENGTH = "Pass the number of updates in an epoch as {steps_per_epoch}."
+_BY_HAND = "Instead of the scheduler, pass {rate} with a function of the update's number."
 
 
 def epoch_length(counts: Counts, scaling: Scaling | None, notes: list[Note]) -> int:
-    """The updates in an epoch: the user's, or else the updates so far over the epochs so far."""
+    """Returns the user's `steps_per_epoch`, or else the updates so far divided by the epochs."""
     options, epochs, updates = counts.options, counts.loop.epochs_done, counts.counted
     if options.steps_per_epoch is not None:
         return options.steps_per_epoch
-    text = "The schedule is given in epochs, and nothing says how long one is."
+    text = "The schedule is given in epochs, and the length of an epoch is unknown."
     if options.step is not None:
         updates = options.step
     elif epochs and updates and not _skipped_none(scaling, updates):
         text += (
-            f" The optimizer's {updates} updates may leave out some that the loss scale skipped."
+            f" The optimizer's {updates} updates may not include some that the loss scale skipped."
         )
         raise Question(text, _LENGTH)
     if not epochs or not updates or updates % epochs:
         raise Question(text, _LENGTH)
-    text = f"An epoch was inferred to have {updates // epochs} updates: {updates} in {epochs}."
-    notes.append(Note(text, "{steps_per_epoch} overrides it."))
+    text = (
+        f"An epoch was inferred to have {updates // epochs} updates, because {epochs} epochs had "
+        f"{updates}."
+    )
+    notes.append(Note(text, "To override this, pass {steps_per_epoch}."))
     return updates // epochs
 
 
 def _skipped_none(scaling: Scaling | None, updates: int) -> bool:
-    """Whether the scale is where torch's default start and only finite steps would leave it."""
+    """Whether the scale has the value that torch's default gives if no step was skipped."""
     if scaling is None:
         return True
-    # A skip at the start, or right after a growth, shows in the scale alone.
+    # A skip at the start, or directly after the scale has grown, shows only in the scale.
     growths, clean_steps = divmod(updates, scaling.settings.growth_interval)
     grown = growths * math.log2(scaling.settings.growth_factor)
     is_whole = math.isclose(math.log2(scaling.scale), math.log2(LossScale.initial) + grown)
@@ -50,7 +53,7 @@ def _skipped_none(scaling: Scaling | None, updates: int) -> bool:
 def told_progress(
     counts: Counts, told: Sequence[schedulers.Told], scaling: Scaling | None, notes: list[Note]
 ) -> Progress:
-    """Where a run stands whose schedulers have not counted."""
+    """Returns the progress of a run whose schedulers keep no count."""
     options, loop, counted = counts.options, counts.loop, counts.counted
     if len({each.by_epoch for each in told}) > 1:
         raise Question("Some schedulers count epochs, and some updates.", _BY_HAND)
@@ -66,10 +69,11 @@ def told_progress(
             )
     elif step is None and counted is None and loop.step is None:
         text = f"Neither the optimizer nor {told[0].name} counts the updates."
-        raise Question(text, "Pass the updates so far as {step}.")
+        raise Question(text, "Pass the number of updates so far as {step}.")
     elif step is None and counted is not None and not _skipped_none(scaling, counted):
         text = (
-            f"The optimizer's count, {counted}, may leave out updates that the loss scale skipped."
+            f"The optimizer's count, {counted}, may not include updates that the loss scale "
+            "skipped."
         )
         notes.append(Note(text, "Pass the loop's own count as {step}.", Level.WARNING))
     settled = dataclasses.replace(options, step=step, steps_per_epoch=every)
@@ -77,7 +81,7 @@ def told_progress(
 
 
 def placed(own: Sequence[Any], progress: Progress, loop: Loop, notes: list[Note]) -> list[Any]:
-    """An optimizer's schedulers. One that keeps no position is a copy, at the run's step."""
+    """Returns an optimizer's schedulers. One without a position is copied and moved to the step."""
     if not any(isinstance(each, schedulers.Told) for each in own):
         return list(own)
     if len(own) > 1:
@@ -108,19 +112,23 @@ def placed(own: Sequence[Any], progress: Progress, loop: Loop, notes: list[Note]
     if loop.build_scheduler is not None:
         notes.append(Note(f"The schedule is {told.name}, and it gives the saved rates."))
     elif is_current:
-        text = f"The loop is taken to tell {told.name} the number of the next {unit}."
+        text = f"The loop is assumed to pass the number of the next {unit} to {told.name}."
         notes.append(Note(text, level=Level.ASSUMPTION if is_behind else Level.INFO))
     elif told.by_epoch and has_just_ended:
         text = (
             f"Epoch {position} is next, but the optimizer has the rates of the one before. "
-            f"scheduler.step({position}) is taken to be still due. If the loop passes the epoch "
+            f"scheduler.step({position}) is assumed to come next. If the loop passes the epoch "
             "that has just ended, its rates are one epoch late:"
         )
         notes.append(
-            Note(text, "then pass {rate}, or move the run within an epoch.", Level.WARNING)
+            Note(
+                text,
+                "in that case pass {rate}, or migrate the run in the middle of an epoch.",
+                Level.WARNING,
+            )
         )
     else:
-        text = f"The loop tells {told.name} the {unit} that has just ended. That delay is kept."
+        text = f"The loop passes the {unit} that has just ended to {told.name}. That delay is kept."
         notes.append(Note(text, level=Level.ASSUMPTION))
         told.is_late = True
         told.go_to(position)

@@ -1,7 +1,8 @@
-"""Translates torch's schedulers into closed forms, where these follow from torch's recursions.
+"""Translates torch's schedulers into closed forms that follow from torch's recursions.
 
-A scheduler either *sets* the rate from its position, or *multiplies* the rate that it finds. A
-closed form of the second kind holds for ever if it holds now, which the caller checks.
+A scheduler either computes the rate from its position, or multiplies the current rate by a factor.
+In the second case, a closed form that is correct now stays correct. The caller checks that it is
+correct now.
 """
 
 import bisect
@@ -23,13 +24,13 @@ from jaxoptim.schedules.base import LAST_STEP
 from jaxoptim.schedules.compose import FACTORS, is_factor
 from jaxoptim.schedules.formula import Formula, capture
 
-# These only multiply the rate that they find, so they also drive a group that is added later.
+# These only multiply the current rate, so they also work for a group that is added later.
 _MULTIPLYING = (
     *(lrs.StepLR, lrs.MultiStepLR, lrs.ExponentialLR),
     *(lrs.ConstantLR, lrs.LinearLR, lrs.PolynomialLR),
 )
-# SequentialLR starts these afresh from their own base rate. The others go on from the last rate,
-# or share keys of the group with their neighbours.
+# SequentialLR restarts these from their own base rate. The others continue from the last rate, or
+# share keys of the group with their neighbours.
 _RESTARTING = (*_MULTIPLYING, lrs.CosineAnnealingLR, lrs.CosineAnnealingWarmRestarts, lrs.LambdaLR)
 
 
@@ -49,7 +50,7 @@ class GivenSchedule:
 
 
 def active_part(sequence: Any) -> tuple[Any, int]:
-    """The part of a `SequentialLR` that sets the rate now, and the step at which it took over."""
+    """Returns the active part of a `SequentialLR`, and the step at which that part started."""
     number = bisect.bisect_right(sequence._milestones, sequence.last_epoch)
     return children(sequence)[number], [0, *sequence._milestones][number]
 
@@ -61,9 +62,9 @@ def _unchained(schedulers: Sequence[Any]) -> Iterator[Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Translator:
-    """Translates for one group, and for scheduler steps up to `horizon` if that is known.
+    """Translates schedulers for one group, up to the scheduler step `horizon` if that is known.
 
-    `shared` lists objects, such as the model, that are not to be copied with a user's function.
+    `shared` lists objects, such as the model, that must not be copied with a user's function.
     """
 
     index: int
@@ -73,7 +74,7 @@ class Translator:
     families: Sequence[SchedulerFamily] = ()
 
     def rate(self, schedulers: Sequence[Any]) -> Schedule:
-        """The rate under schedulers that are all stepped together."""
+        """Returns the rate for schedulers that are all stepped together."""
         try:
             return self._chain(list(_unchained(schedulers)))
         except Question:
@@ -103,12 +104,12 @@ class Translator:
         return schedules.chained(parts)
 
     def _is_idle(self, part: Schedule, start: int) -> bool:
-        """Whether a part changes nothing from `start` on. These kinds rise or fall, never both."""
+        """Whether a part is constant from `start` on. These kinds of schedule are monotonic."""
         end = LAST_STEP if self.horizon is None else self.horizon
         return isinstance(part, FACTORS) and part(start) == part(end)
 
     def _check_rebound(self, cosine: schedules.cosine_annealing, others: list[Any]) -> None:
-        """Past T_max a cosine climbs back to its own base rate, forgetting the other factors."""
+        """After T_max, a cosine rises to its own base rate again and ignores the other factors."""
         if self.horizon is not None and self.horizon <= cosine.T_max:
             return
         turn = int(cosine.T_max)

@@ -1,4 +1,4 @@
-"""The hook for a third party's schedulers."""
+"""The interface for the schedulers of a third-party package."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,46 +11,46 @@ from jaxoptim.schedules import Schedule
 
 
 class NoClosedFormError(Exception):
-    """Its message says why the scheduler has to be listed step by step."""
+    """A scheduler has no closed form. The message says why."""
 
 
 class SchedulerFamily:
     """One package's schedulers: functions for `LambdaLR`, classes of its own, or both."""
 
     names: tuple[str, ...] = ()
-    """What `scheduler=` may name."""
+    """The names that `scheduler=` accepts."""
 
     def build(
         self, name: str, arguments: Mapping[str, Any], optimizer: Any, total_steps: int | None
     ) -> Any:
-        """The scheduler that one of `names` stands for, on an optimizer with its first rates."""
+        """Builds the scheduler with this name, on an optimizer that has its initial rates."""
         lr = plain(optimizer.defaults["lr"])
         return lrs.LambdaLR(optimizer, self.factor_named(name, arguments, lr, total_steps))
 
     def factor_named(
         self, name: str, arguments: Mapping[str, Any], lr: float, total_steps: int | None
     ) -> Schedule:
-        """The factor on the rate that one of `names` stands for. `lr` is the first group's."""
+        """Returns the named scheduler's factor on the rate. `lr` is the first group's rate."""
         raise NotImplementedError
 
     def factor_of(self, function: Any) -> Schedule | None:
-        """The closed form of a `LambdaLR`'s function, if it is one of this family's."""
+        """Returns the closed form of a `LambdaLR`'s function, if it belongs to this family."""
         return None
 
     def told(self, scheduler: Any) -> Told | None:
-        """What stands for a live scheduler of this family, if that keeps no position."""
+        """Returns a `Told` for a live scheduler of this family that stores no position."""
         return None
 
     def told_by_state(self, state: Mapping[Any, Any], optimizer: Any) -> Told | None:
-        """The same from a state dict, on `optimizer`."""
+        """Like `told`, but from a state dict. The result drives `optimizer`."""
         return None
 
     def owns(self, scheduler: Any) -> bool:
-        """Whether a live scheduler is of this family's classes."""
+        """Whether a live scheduler belongs to this family."""
         return False
 
     def translate(
         self, scheduler: Any, index: int, group: Mapping[str, Any]
     ) -> dict[str, Schedule]:
-        """What a scheduler sets in one group, by key. It may raise `NoClosedFormError`."""
+        """Returns the schedules that a scheduler sets in one group, or raises `NoClosedFormError`."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Rebuilds a checkpoint's schedulers on a dummy optimizer. They must arrive at the saved rate."""
+"""Rebuilds a checkpoint's schedulers on a dummy optimizer, and checks them by the saved rate."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +42,7 @@ _BY_HAND = "Pass {recipe}, or load the run in torch and use from_torch."
 def share_out(
     states: States, groups_of_each_optimizer: Sequence[Groups], notes: list[Note]
 ) -> list[dict[str, Any]]:
-    """The saved schedulers of each optimizer, detected by the rates that they last set."""
+    """Assigns each saved scheduler to an optimizer, by the rates that it last set."""
     rates = [_rates(groups) for groups in groups_of_each_optimizer]
     if len(rates) == 1:
         return [dict(states)]
@@ -54,7 +54,10 @@ def share_out(
         owners = owners or [i for i, own in enumerate(rates) if own[: len(last)] == last]
         if len(owners) > 1 and len(states) == len(rates) and number in owners:
             owners = [number]
-            text = f"{key!r} fits several optimizers, and went to number {number}, in order."
+            text = (
+                f"{key!r} fits several optimizers. By its position, it was assigned to number "
+                f"{number}."
+            )
             notes.append(Note(text, level=Level.ASSUMPTION))
         if len(owners) != 1:
             raise Question(
@@ -79,20 +82,20 @@ def rebuild_schedulers(
     shared: Sequence[Any] = (),
     build: Callable[[Any], Any] | None = None,
 ) -> list[Any]:
-    """One optimizer's schedulers at their saved position, on a dummy with copies of its groups.
+    """Rebuilds one optimizer's schedulers at their saved position, on a dummy optimizer.
 
     Args:
-        groups: The groups' saved settings.
+        groups: The saved settings of the groups.
         states: The saved schedulers, by key.
         given: The user's `scheduler=`.
-        position: Where a scheduler stands if no saved state says.
-        total_steps: The scheduler's steps in the whole run, if that is known.
-        notes: Takes what was inferred and assumed.
-        families: The third parties whose schedulers `given` may name.
-        default: A scheduler from the folder's settings, for a function that was not saved, and
-            the name of those settings.
-        shared: Objects, such as the model, that are not to be copied along with a scheduler.
-        build: Builds the scheduler on an optimizer, if the loop saved its settings in its place.
+        position: The position to use if no saved state has one.
+        total_steps: The number of scheduler steps in the whole run, if it is known.
+        notes: Receives notes on what was inferred and assumed.
+        families: The third-party schedulers that `given` may name.
+        default: The scheduler in the folder's settings, and the name of those settings. It is used
+            if the scheduler's function was not saved.
+        shared: Objects, such as the model, that must not be copied with a scheduler.
+        build: Builds the scheduler on an optimizer, if the loop saved only its settings.
     """
     if given is False:
         notes.append(Note("There is no scheduler, as asked: the rate stays as it was saved."))
@@ -107,11 +110,11 @@ def rebuild_schedulers(
             return [told]
     if given is None and default and all(map(saved.needs_function, states.values())):
         spec, origin = default
-        remedy = "If the run had a scheduler of its own, pass that as {scheduler}."
+        remedy = "If the run had a custom scheduler, pass it as {scheduler}."
         scheduler = search.given(spec, f"The scheduler from {origin}", remedy)
         text = (
-            f"The scheduler's function is not saved, so its type is assumed to be the one in "
-            f"{origin}: {spec}. That gives the saved rate, as other types may too."
+            "The scheduler's function is not saved, so its type is assumed to be the one in "
+            f"{origin}: {spec}. That gives the saved rate, but other types may give it too."
         )
         notes.append(Note(text, remedy, Level.ASSUMPTION))
         return [scheduler]
@@ -123,7 +126,7 @@ def rebuild_schedulers(
         return [scheduler]
     what = given if isinstance(given, Mapping | Schedule) else type(scheduler).__name__
     is_known = isinstance(scheduler, GivenSchedule) or type(scheduler) in saved.CLASSES.values()
-    checked = "gives the saved rate" if is_known else "was brought to the saved step"
+    checked = "gives the saved rate" if is_known else "was stepped to the saved position"
     notes.append(Note(f"The scheduler given, {what}, {checked}."))
     return [scheduler]
 
@@ -138,8 +141,8 @@ class _Search:
     shared: Sequence[Any]
 
     def saved(self, confirmed: str | None, notes: list[Note]) -> list[Any]:
-        """The schedulers that the states' keys show. A confirmed name skips the check of rates."""
-        # Their order can matter, and the one that stepped last has recorded the saved rates.
+        """Infers the schedulers from their keys. A confirmed name skips the check of the rates."""
+        # The order can matter. The scheduler that stepped last has recorded the saved rates.
         rates = _rates(self.optimizer.param_groups)
         keys = sorted(self.states, key=lambda key: saved.last_rates(self.states[key]) == rates)
         schedulers = [self._loaded(key) for key in keys]
@@ -150,8 +153,8 @@ class _Search:
         self._check_groups(schedulers)
         if schedulers and confirmed is None:
             remedy = (
-                "If the loop changed the rate by hand, pass {scheduler}. If the class is your own, "
-                "pass a function that builds it in that place. If the loop sets the rate at every "
+                "If the loop changed the rate by hand, pass {scheduler}. If the class is your "
+                "own, pass a function that builds it instead. If the loop sets the rate at every "
                 "step, pass {rate}."
             )
             subject = f"The scheduler has the keys of {names}, but that"
@@ -164,7 +167,7 @@ class _Search:
         return schedulers
 
     def _loaded(self, key: str, scheduler: Any = None) -> Any:
-        """A copy of `scheduler`, or one of torch's, with the state at `key`."""
+        """Loads the state at `key` into a copy of `scheduler`, or into one of torch's classes."""
         try:
             scheduler = self._copy(scheduler or saved.blank_for(self.states[key]), self.optimizer)
             saved.load_into(scheduler, self.states[key])
@@ -173,7 +176,7 @@ class _Search:
         return scheduler
 
     def given(self, given: Any, subject: str, remedy: str) -> Any:
-        """The user's scheduler, with the saved state or else stepped to where the run stands."""
+        """Loads the saved state into the user's scheduler, or steps it to the run's position."""
         if len(self.states) > 1:
             text = f"One scheduler was given, but {listing(self.states)} were saved."
             raise Question(text, f"{PASS_RATE} {_BY_HAND}")
@@ -199,7 +202,7 @@ class _Search:
         return scheduler
 
     def _built(self, given: Any, known: int | None) -> Any:
-        """The user's scheduler on a dummy of its own, so that it can be stepped."""
+        """Builds the user's scheduler on a separate dummy optimizer, so that it can be stepped."""
         groups = self.optimizer.param_groups
         if hasattr(given, "optimizer"):
             if len(given.optimizer.param_groups) not in (len(groups), known):
@@ -208,7 +211,7 @@ class _Search:
         if isinstance(given, Schedule):
             ratios = ratios_of(groups, ("initial_lr", "lr")) or [1.0] * len(groups)
             return GivenSchedule(DummyOptimizer(groups), [times(given, ratio) for ratio in ratios])
-        # It is built as the run built it: on the first rates, and before any group was added.
+        # Build it as the run did: with the initial rates, and before any group was added.
         known = known or sum("initial_lr" in group for group in groups) or None
         starts = [dict(group) for group in groups[:known]]
         for group in starts:
@@ -223,7 +226,7 @@ class _Search:
             text = f"A scheduler cannot be built from {given!r:.200}: {error}"
             raise Question(f"{text.rstrip('.')}.", _HOW) from error
         if getattr(scheduler, "optimizer", None) is not optimizer:
-            raise Question(f"The function given gave {scheduler!r:.60}, not a scheduler.", _HOW)
+            raise Question(f"The given function returned {scheduler!r:.60}, not a scheduler.", _HOW)
         return scheduler
 
     def _named(self, given: Any, optimizer: DummyOptimizer) -> Any:
@@ -248,12 +251,14 @@ class _Search:
         if is_plateau(scheduler):
             return
         if position is None:
-            raise Question("Nothing in it says where the scheduler stands.", "Pass {step}.")
-        if type(scheduler) in (lrs.LambdaLR, GivenSchedule):  # These need no earlier step.
+            raise Question(
+                "The checkpoint does not record the scheduler's position.", "Pass {step}."
+            )
+        if type(scheduler) in (lrs.LambdaLR, GivenSchedule):  # These can jump to a step.
             scheduler.last_epoch = position - 1
         start = position_of(scheduler) or 0
         if start > position:
-            text = f"The scheduler given is at its step {start}, but the run at {position}."
+            text = f"The scheduler given is at its step {start}, but the run is at {position}."
             raise Question(text, "Pass a fresh one as {scheduler}.")
         try:
             with quietly():
@@ -269,12 +274,13 @@ class _Search:
             raise Question(
                 f"The scheduler has {known} groups, and the optimizer {count}. They are from "
                 "different runs.",
-                "Use the files of one run. To go on without it, pass {rate} or {scheduler}.",
+                "Use the files of one run. To continue without the scheduler, pass {rate} or "
+                "{scheduler}.",
                 scheduler=False,
             )
 
     def _rates_now(self, schedulers: Sequence[Any]) -> Sequence[float]:
-        """The rates by the schedulers' formulas or, if they have none, those that they last set."""
+        """Returns the rates by the schedulers' formulas, or else the rates that they last set."""
         last, groups = schedulers[-1], self.optimizer.param_groups[: groups_known(*schedulers)]
         active = active_part(last)[0] if type(last) is lrs.SequentialLR else last
         if any(sharing_rate(groups, index) for index in range(len(groups))):

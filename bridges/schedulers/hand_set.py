@@ -30,14 +30,14 @@ def hand_set_rates(
     total_steps: int | None,
     notes: list[Note],
 ) -> list[Schedule | float]:
-    """Each group's rate, by the update's number. `rate` is the first group's.
+    """Returns each group's rate by the update's number. `rate` is for the first group.
 
     Args:
         rate: A number, a `Schedule`, or any Python function of the update's number.
         groups: The groups' settings, with the rates that were saved.
-        updates: The updates so far, which is also the number of the next one.
-        total_steps: The updates in the whole run, if that is known.
-        notes: Takes what was checked and assumed.
+        updates: The number of updates so far, which is also the number of the next one.
+        total_steps: The number of updates in the whole run, if it is known.
+        notes: Receives notes on what was checked and assumed.
     """
     if callable(rate):
         check_function(rate, "The function given for the rate", updates, notes, needs_step=True)
@@ -50,16 +50,16 @@ def hand_set_rates(
     ratios = ratios_of(groups, ("lr", "lr_scale", "initial_lr"))
     if ratios is None and any(saved := [plain(group["lr"]) for group in groups]):
         text = "The first group's saved rate is 0, so the others have no ratio to it. Those that "
-        notes.append(Note(f"{text}have a rate keep it as it is.", level=Level.WARNING))
+        notes.append(Note(f"{text}have a rate keep it unchanged.", level=Level.WARNING))
         return [own or first for own in saved]
     if ratios is None and len(groups) > 1:
-        text = "Every group's saved rate is 0, so they are all taken to have the same rate."
+        text = "Every group's saved rate is 0, so they are all assumed to have the same rate."
         notes.append(Note(text, level=Level.ASSUMPTION))
     return [times(first, ratio) for ratio in ratios or [1.0] * len(groups)]
 
 
 def ratios_of(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[float] | None:
-    """Each group's ratio to the first, by the first of `keys` that gives one."""
+    """Returns each group's ratio to the first group, by the first of `keys` that gives one."""
     for key in keys:
         values = [plain(group.get(key)) for group in groups]
         if all(isinstance(value, int | float) for value in values) and values[0]:
@@ -68,7 +68,7 @@ def ratios_of(groups: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> list[
 
 
 def times(rate: Any, ratio: float) -> Any:
-    """A number or a schedule, times a ratio."""
+    """Multiplies a number or a schedule by a ratio."""
     if ratio == 1:
         return rate
     return schedules.scaled(rate, ratio) if isinstance(rate, Schedule) else rate * ratio
@@ -108,19 +108,23 @@ def _as_schedule(
     values = [_value(function, update, remedy) for update in remaining]
     notes.append(
         Note(
-            f"The rate's function has no closed form, so it was listed in a table, from update "
-            f"{updates} to {updates + len(values) - 1}. Outside those the nearest value holds."
+            "The rate's function has no closed form, so its values were stored in a table, from "
+            f"update {updates} to {updates + len(values) - 1}. Outside that range, the nearest "
+            "value is used."
         )
     )
     return Table(values, start=updates)
 
 
 def _compared(function: Any, group: Mapping[str, Any], updates: int) -> Note:
-    """A loop saves the rate of its last update, or that of the next if it has already set it."""
+    """Checks the function against the saved rate, which is that of the last or the next update."""
     saved = plain(group["lr"])
     given = {update: _value(function, update) for update in (updates, max(updates - 1, 0))}
     if updates == 0:
-        return Note("The rate is from the function given. There has been no update to check it by.")
+        return Note(
+            "The rate comes from the given function. It was not checked, because there has been "
+            "no update yet."
+        )
     for update, value in given.items():
         # The function, or the loop's own, may compute in float32.
         if same_rates(value, saved, rough=is_rough(group)) or abs(value - saved) < 5e-7 * saved:

@@ -1,4 +1,4 @@
-"""What a live scheduler is made of, where it stands, and which groups it drives."""
+"""Inspects a live scheduler: its parts, its position and the groups that it drives."""
 
 from collections.abc import Iterator, Sequence
 from numbers import Real
@@ -15,43 +15,44 @@ _BY_LIST = (lrs.LambdaLR, lrs.MultiplicativeLR, lrs.CosineAnnealingWarmRestarts,
 
 
 def children(scheduler: Any) -> Sequence[Any]:
-    """The parts of a sequence or a chain. torch has no public name for them."""
+    """Returns the parts of a sequence or a chain. torch has no public name for them."""
     return getattr(scheduler, "_schedulers", ())
 
 
 def members(*schedulers: Any) -> Iterator[Any]:
-    """The schedulers, and all that are inside them."""
+    """Yields the schedulers and all their nested parts."""
     for scheduler in schedulers:
         yield scheduler
         yield from members(*children(scheduler))
 
 
 def label(schedulers: Sequence[Any]) -> str:
-    """The schedulers' names, for a message."""
+    """Returns the schedulers' names, for a message."""
     return " with ".join(s.name if isinstance(s, Told) else type(s).__name__ for s in schedulers)
 
 
 def groups_known(*schedulers: Any) -> int | None:
-    """How many groups there were when the schedulers were built, if they say."""
+    """Returns the number of groups when the schedulers were built, if they record it."""
     lists = [getattr(each, "base_lrs", None) for each in members(*schedulers)]
     return min((len(each) for each in lists if isinstance(each, list)), default=None)
 
 
 def groups_driven(scheduler: Any) -> int | None:
-    """How many groups it drives, or None if that is all, even those that were added later."""
+    """Returns the number of groups that it drives, or None for all, including later ones."""
     return groups_known(scheduler) if type(scheduler) in _BY_LIST else None
 
 
 def position_of(scheduler: Any) -> int | None:
-    """How often a scheduler has been stepped, if it says."""
+    """Returns how often a scheduler has been stepped, if it records that."""
     if isinstance(scheduler, lrs.ChainedScheduler):
         return position_of(children(scheduler)[0])
     if _is_stepped_by_fractions(scheduler):
         raise Question(
-            "CosineAnnealingWarmRestarts was stepped by fractions of an epoch, and does not record "
-            "how many updates make one.",
-            "In place of the scheduler, pass {rate} with jaxoptim.schedules."
-            "cosine_annealing_warm_restarts(lr, T_0 * steps_per_epoch, T_mult, eta_min).",
+            "CosineAnnealingWarmRestarts was stepped by fractions of an epoch, and does not "
+            "record how many updates an epoch has.",
+            "Instead of the scheduler, pass {rate} with "
+            "jaxoptim.schedules.cosine_annealing_warm_restarts(lr, T_0 * steps_per_epoch, "
+            "T_mult, eta_min).",
         )
     position = plain(getattr(scheduler, "last_epoch", None))
     return int(float(position)) if isinstance(position, Real) else None

@@ -1,7 +1,7 @@
 """Detects a schedule function that reads its progress from outside, as in `model.global_step`.
 
 Nothing advances such a value while jaxoptim evaluates the function, so the rate would freeze.
-Python does not say which values are constants, so this goes by how the function uses them.
+Python does not say which values are constants, so this module looks at how the function uses them.
 """
 
 import argparse
@@ -28,7 +28,7 @@ _SURE_COUNTER = re.compile(r"(global|current|cur|completed)_?(step|epoch|iter)")
 _COUNTER = re.compile(r"step|epoch|iter|count|update|done|seen|^(t|i|it)$")
 _SETTING = re.compile(r"warm|total|max|decay|size|per|every|start|end|ramp|hold|stable")
 _DEPTH = 4
-_REMEDY = "Write the rate as a function of the update's number alone, and pass that as {rate}."
+_REMEDY = "Write the rate as a function of the update's number only, and pass that as {rate}."
 
 
 class _Read(NamedTuple):
@@ -46,7 +46,7 @@ class _Read(NamedTuple):
         return len(self.path) > 1 or isinstance(self.value, list | dict | torch.Tensor)
 
     def is_counter(self, position: int) -> bool:
-        """Whether it is plainly a count of the run's progress."""
+        """Whether the value clearly counts the run's progress."""
         name, value = self.path[-1].lower(), self.value
         if isinstance(value, list) and len(value) == 1:
             value = value[0]
@@ -70,10 +70,10 @@ def _is_named_as_counter(name: str) -> bool:
 def check_schedulers(
     schedulers: Sequence[Any], position: int, notes: list[Note], shared: Sequence[Any] = ()
 ) -> None:
-    """Checks the functions that the schedulers hold, and the code of any class of a user's."""
+    """Checks the schedulers' functions, and the code of any class that is not torch's."""
     for each in members(*schedulers):
         subject = f"The function of {type(each).__name__}"
-        # MultiplicativeLR and CyclicLR have a use for a function that ignores the step.
+        # For MultiplicativeLR and CyclicLR, a function that ignores the step is normal.
         needs_step = isinstance(each, lrs.LambdaLR)
         held = [*getattr(each, "lr_lambdas", ()), getattr(each, "_scale_fn_custom", None)]
         for function in {id(function): function for function in held if function}.values():
@@ -97,23 +97,26 @@ def check_function(
     *,
     needs_step: bool,
 ) -> None:
-    """Raises if `function` follows an outside counter. Notes what else may change under it."""
+    """Raises if `function` reads an outside counter.
+
+    Adds a note for other values that can change.
+    """
     reads = list(_of(function))
     _refuse(subject, [read for read in reads if read.is_counter(position)])
     doubtful = [read for read in reads if read.is_mutable]
     if reads and needs_step and _ignores_step(function, shared):
-        # Either the rate is constant, or something outside moves it. So less evidence is enough.
+        # Either the rate is constant, or outside state changes it. So less evidence is enough.
         whole = [read for read in reads if type(read.value) is int]
         counts = [r for r in whole if abs(r.value - position) <= 1 or _is_named_as_counter(str(r))]
         _refuse(subject, doubtful + counts)
         doubtful = reads
     if doubtful:
-        text = f"{subject} reads {_names(doubtful)}, which is taken to stay as it is."
+        text = f"{subject} reads {_names(doubtful)}, which is assumed to stay constant."
         notes.append(Note(text, "If it changes, pass {rate}.", Level.ASSUMPTION))
 
 
 def _changed_reads(scheduler: Any) -> list[_Read]:
-    """What a `LambdaLR`'s function reads that can change, if its result for this step has."""
+    """Returns the mutable values that a `LambdaLR` reads, if its rate for this step has changed."""
     function, step = scheduler.lr_lambdas[0], scheduler.last_epoch
     reads = [read for read in _of(function) if read.is_mutable]
     with contextlib.suppress(Exception):  # The replay reports a function that fails.
@@ -139,13 +142,13 @@ def _names(reads: Sequence[_Read]) -> str:
 def _ignores_step(function: Any, shared: Sequence[Any]) -> bool:
     try:
         float(copy.deepcopy(function, {id(item): item for item in shared})(object()))
-    except Exception:  # It tried to compute with something that is no number.
+    except Exception:  # It tried to compute with the step, which is not a number here.
         return False
     return True
 
 
 def _of(function: Any, depth: int = 0) -> Iterator[_Read]:
-    """What a function reads besides its argument, and what the functions that it calls do."""
+    """Yields the outside values that a function reads, directly or through other functions."""
     arguments: Sequence[Any] = ()
     keywords: dict[str, Any] = {}
     if isinstance(function, functools.partial):
@@ -183,7 +186,7 @@ def _of(function: Any, depth: int = 0) -> Iterator[_Read]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of the code, and of the comprehensions and functions within it."""
+    """Yields the instructions of the code and of its nested comprehensions and functions."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -191,7 +194,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def _below(path: tuple[str, ...], value: Any, names: set[str], depth: int) -> Iterator[_Read]:
-    """What the code may reach from `value`, by the attributes and keys that it names."""
+    """Yields the values that the code can reach from `value` by these attributes and keys."""
     if isinstance(value, str | type | None) or inspect.ismodule(value):
         return
     if path[1:] and hasattr(value, "get_lr"):  # An inner scheduler is stepped with the outer one.
@@ -210,7 +213,7 @@ def _below(path: tuple[str, ...], value: Any, names: set[str], depth: int) -> It
             has_key = isinstance(value, Mapping) and name in value
             found[name] = value[name] if has_key else getattr(value, name)
     for name, part in found.items():
-        # A setting counts as a variable of its own, not as a part of something that changes.
+        # Treat a setting as a separate variable, not as a part of a mutable object.
         below = (*path[:-1], f"{path[-1]}.{name}") if _is_settings(value) else (*path, name)
         yield from _below(below, part, names, depth)
     if isinstance(value, Mapping) and not found.keys() & value.keys():

@@ -1,4 +1,4 @@
-"""Carries `ReduceLROnPlateau` over, in both directions."""
+"""Converts `ReduceLROnPlateau` in both directions."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -27,20 +27,20 @@ def is_plateau(scheduler_or_state: Any) -> bool:
 
 
 def read_plateau(scheduler: ReduceLROnPlateau, group_index: int) -> Plateau:
-    """The settings for one group."""
+    """Returns the scheduler's settings for one group."""
     for name in ("step", "_reduce_lr", "is_better", "_is_better"):  # torch renamed the last.
         own = getattr(ReduceLROnPlateau, name, None)
         if own is not None and getattr(type(scheduler), name) is not own:
             raise Question(
-                f"{type(scheduler).__name__} changes ReduceLROnPlateau's {name}, which jaxoptim "
-                "cannot follow.",
+                f"{type(scheduler).__name__} overrides ReduceLROnPlateau's {name}, which jaxoptim "
+                "cannot reproduce.",
                 f"{PASS_RATE} Or leave it out, and call run.with_rate when the rate should change.",
             )
     if others := sharing_rate(scheduler.optimizer.param_groups, group_index):
         raise MigrationError(
             f"Groups {group_index} and {others[0]} share one tensor as their rate, which some "
-            "releases of ReduceLROnPlateau cut once for each group. In torch, give each its own "
-            "with group['lr'] = group['lr'].clone(), and use from_torch."
+            "releases of ReduceLROnPlateau reduce once for each group. In torch, give each group "
+            "its own tensor with group['lr'] = group['lr'].clone(), and use from_torch."
         )
     floors = scheduler.min_lrs
     floor = floors[group_index] if group_index < len(floors) else scheduler.default_min_lr
@@ -54,7 +54,10 @@ def read_plateau(scheduler: ReduceLROnPlateau, group_index: int) -> Plateau:
 
 
 def plateau_memory(scheduler: ReduceLROnPlateau) -> dict[str, Any]:
-    """What it remembers of the metric. Its past cuts are already in the groups' rates."""
+    """Returns the state that tracks the metric.
+
+    Past reductions are already in the groups' rates.
+    """
     return {key: plain(getattr(scheduler, key)) for key in _MEMORY}
 
 
@@ -66,15 +69,15 @@ def restore_plateau(
     state: PlateauState | None,
     notes: list[Note],
 ) -> None:
-    """Makes the run's cuts in one group's rate, and gives each `ReduceLROnPlateau` its memory.
+    """Applies the run's rate reductions to one group, and restores each `ReduceLROnPlateau`.
 
     Args:
-        plateaus: The live schedulers of that kind, if any.
+        plateaus: The live `ReduceLROnPlateau` schedulers, if there are any.
         index: The group's number.
-        group: The live group, with its rate before any cut.
+        group: The live group, with its rate before any reduction.
         settings: The recipe's plateau for this group, if the run has a recipe.
-        state: The run's state of that plateau, or None if it has none.
-        notes: Takes what differs between the two sides.
+        state: The run's state for that plateau, or None.
+        notes: Receives notes on what differs between the run and torch.
     """
     if state is None:
         if plateaus:
@@ -91,7 +94,7 @@ def restore_plateau(
     for _ in range(int(patience.cuts)):
         lower = max(rate * settings.factor, settings.min_lr)
         rate = lower if rate - lower > settings.eps else rate
-    # A scheduler of our own reads a metric that is still waiting.
+    # A temporary scheduler processes a metric that was reported but not used yet.
     values = {k: v for k, v in dataclasses.asdict(settings).items() if k in (*_SETTINGS, "min_lr")}
     own = ReduceLROnPlateau(dummy := DummyOptimizer([{"lr": rate}]), **values)
     vars(own).update({key: plain(getattr(patience, key)) for key in _MEMORY})

@@ -1,4 +1,4 @@
-"""The one comparison of a schedule with torch's numbers."""
+"""Compares a schedule's values with torch's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +8,12 @@ import torch
 
 
 def same_rates(ours: Any, theirs: Any, *, peak: float = 0.0, rough: bool = False) -> bool:
-    """Whether two rates, or two lists of them, agree but for the drift of torch's recursions.
+    """Whether two rates, or two lists of rates, agree within the drift of torch's recursions.
 
     Args:
-        ours: What a schedule gives.
-        theirs: What torch gives.
-        peak: The schedule's highest value. Near 0, its rounding is all that remains.
+        ours: The values of a schedule.
+        theirs: torch's values.
+        peak: The schedule's highest value. Near 0, the rounding error of the peak dominates.
         rough: Whether torch computes in float32.
     """
     rtol, atol = (1e-4, 1e-4) if rough else (1e-7, 1e-9)
@@ -26,7 +26,7 @@ def is_rough(group: Mapping[str, Any]) -> bool:
 
 
 def sharing_rate(groups: Sequence[Mapping[str, Any]], index: int) -> list[int]:
-    """The other groups whose rate is the same tensor as this group's."""
+    """Returns the other groups whose rate is the same tensor as this group's."""
     rate = groups[index].get("lr")
     same = [i for i, group in enumerate(groups) if i != index and group.get("lr") is rate]
     return same if torch.is_tensor(rate) else []

@@ -1,4 +1,4 @@
-"""Steps a copy of a scheduler to learn what it will do, and leaves the original as it is."""
+"""Steps a copy of a scheduler to find its future values. The original is not changed."""
 
 import contextlib
 import copy
@@ -11,10 +11,10 @@ import torch
 from bridges.description.notes import Question
 from bridges.schedulers.members import groups_driven, groups_known, label, members
 
-PASS_RATE = "In place of the scheduler, pass {rate} with a function of the update's number."
+PASS_RATE = "Instead of the scheduler, pass {rate} with a function of the update's number."
 PASS_LENGTH = (
-    "Pass {total_steps}, the number of updates in the whole run, to have its values listed up to "
-    "there."
+    "Pass {total_steps}, the number of updates in the whole run, so that its values can be "
+    "stored in a table."
 )
 
 History = list[list[dict[str, Any]]]
@@ -43,7 +43,7 @@ def _own_copy(value: Any) -> Any:
 
 
 def stand_in_for(optimizer: Any) -> Any:
-    """A dummy with a live optimizer's groups, and the attributes that a scheduler may read."""
+    """Returns a dummy with a live optimizer's groups and the attributes that a scheduler may read."""
     dummy = DummyOptimizer(optimizer.param_groups)
     dummy.defaults = dict(getattr(optimizer, "defaults", dummy.defaults))
     others = {key: value for key, value in vars(optimizer).items() if not hasattr(dummy, key)}
@@ -52,7 +52,10 @@ def stand_in_for(optimizer: Any) -> Any:
 
 
 def copies_on(optimizer: Any, schedulers: Sequence[Any], shared: Sequence[Any]) -> list[Any]:
-    """Copies of the schedulers that drive `optimizer`. What is in `shared` is not copied."""
+    """Returns copies of the schedulers, bound to `optimizer`.
+
+    Objects in `shared` are not copied.
+    """
     memo = {id(item): item for item in shared}
     for old in (each.optimizer for each in members(*schedulers)):
         memo |= {id(old): optimizer, id(old.param_groups): optimizer.param_groups}
@@ -81,7 +84,10 @@ def first_groups(optimizer: Any, count: int | None) -> Iterator[None]:
 
 
 def step(scheduler: Any) -> None:
-    """Steps it. Older releases of torch skip a group that it cannot drive, and newer ones raise."""
+    """Steps a scheduler, but hides the groups that it cannot drive.
+
+    Older releases of torch skip such groups, and newer ones raise.
+    """
     with first_groups(scheduler.optimizer, groups_driven(scheduler)):
         scheduler.step()
 
@@ -93,10 +99,9 @@ def replay(
     read: Callable[[dict[str, Any]], dict[str, Any]],
     shared: Sequence[Any] = (),
 ) -> History:
-    """For each group, what `read` finds in it now and after each of `steps` scheduler steps.
+    """Returns `read(group)` for each group, now and after each of `steps` scheduler steps.
 
-    `shared` lists objects, such as the model, that a scheduler may refer to but that are not to
-    be copied with it.
+    `shared` lists objects, such as the model, that must not be copied with a scheduler.
     """
     dummy = stand_in_for(optimizer)
     for rate in filter(torch.is_tensor, (group.get("lr") for group in dummy.param_groups)):
@@ -116,7 +121,7 @@ def replay(
 
 
 class ReplayError(Question):
-    """The copy failed. `history` holds what it gave until then."""
+    """The copy raised an exception. `history` has its values until then."""
 
     def __init__(self, schedulers: Sequence[Any], error: Exception, history: History) -> None:
         done, known = len(history[0]) - 1, groups_known(*schedulers)
@@ -124,7 +129,7 @@ class ReplayError(Question):
         if known is not None and known < len(history):
             text += f" Group {known} was added after it was built."
         elif not done:
-            text += " jaxoptim can follow only a scheduler whose step() takes no arguments."
+            text += " jaxoptim supports only a scheduler whose step() takes no arguments."
         shorter = " Or, if the run ends before then, lower {total_steps}." if done else ""
         super().__init__(text, PASS_RATE + shorter)
         self.history = history

@@ -1,4 +1,4 @@
-"""Moves torch's schedulers by their own arithmetic, so that they hold the bits they would have."""
+"""Moves torch's schedulers with their own arithmetic, so that their state is exact bit for bit."""
 
 import copy
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ def rebase(schedulers: Sequence[Any], index: int, group: dict[str, Any], rate: A
 
 def _base_rates(schedule: Any) -> list[float]:
     match schedule:
-        case Product():  # Its other parts are bare factors.
+        case Product():  # Its other parts are only factors.
             return _base_rates(schedule.schedules[0])
         case Sequential():
             return [rate for part in schedule.schedules for rate in _base_rates(part)]
@@ -53,10 +53,10 @@ def _base_rates(schedule: Any) -> list[float]:
 def seek(
     optimizer: Any, schedulers: Sequence[Any], position: int, uncounted: int, *, afresh: bool
 ) -> None:
-    """Steps live schedulers to `position`, from their start if `afresh` or if they are past it.
+    """Steps live schedulers to `position`. Restarts them if `restart` or if they are past it.
 
-    One that keeps no count is taken to stand at `uncounted`. A group that was added after they
-    were built is left for the caller to set, as nothing says when that was.
+    A scheduler without a count is assumed to be at `uncounted`. The caller must set the groups that
+    were added after the schedulers were built, because nothing records when they were added.
     """
     for told in (each for each in schedulers if isinstance(each, Told)):
         told.go_to(position)
@@ -77,13 +77,13 @@ def seek(
     except Exception as error:
         raise Question(
             f"{label(schedulers)} raised {error!r} on its way to the run's step {position}.",
-            "Pass a fresh one that is built with the run's settings; {steps_per_epoch} says how "
-            "often it steps. Leave out one whose step() needs an argument.",
+            "Pass a fresh one that is built with the run's settings, and use {steps_per_epoch} "
+            "to say how often it steps. Leave out a scheduler whose step() needs an argument.",
         ) from error
 
 
 def _rewind(scheduler: Any) -> None:
-    """Does again what the scheduler's constructor did."""
+    """Repeats what the scheduler's constructor did."""
     for child in (parts := children(scheduler)):
         _rewind(child)
     if isinstance(scheduler, lrs.SequentialLR):

@@ -1,4 +1,7 @@
-"""Reads a scheduler's state dict, from any release of torch. It does not name its class."""
+"""Reads a scheduler's state dict from any release of torch.
+
+A state dict does not name its class.
+"""
 
 import collections
 import math
@@ -42,17 +45,17 @@ CLASSES: dict[str, Any] = {
 """torch's schedulers by name."""
 
 _IGNORED = ("verbose", "optimizer", "class_name")
-# Without these, a blank instance would go on with the values that it was built with.
+# Without these keys, a blank instance would keep the values that it was built with.
 _REQUIRED = ("last_epoch", "base_lrs", "cooldown", "cooldown_counter", "eps", "threshold_mode")
 _MOMENTA = ("base_momentums", "max_momentums")
 _LOWEST_COUNTS = {"last_epoch": -1, "num_bad_epochs": 0, "cooldown_counter": 0, "_step_count": 0}
-# A training loop may well save one of these of its own, but not two.
+# A training loop may save one of these keys for its own use, but hardly two.
 _MARKS = {"last_epoch", "base_lrs", "_last_lr", "_last_value", "_step_count", "num_bad_epochs"}
 _MARKS |= {"base_values", "param_group_field"}
 
 
 class StateError(Exception):
-    """Its message says what is wrong with a state dict, and follows "The scheduler"."""
+    """A state dict is invalid. The message completes a sentence that starts "The scheduler"."""
 
 
 def is_scheduler_state(mapping: Mapping[Any, Any]) -> bool:
@@ -61,7 +64,7 @@ def is_scheduler_state(mapping: Mapping[Any, Any]) -> bool:
 
 
 def position_in(state: Mapping[Any, Any]) -> int | None:
-    """How often the scheduler was stepped, if its state says."""
+    """Returns how often the scheduler was stepped, if its state records that."""
     if "last_epoch" not in state and (parts := _parts(state)):
         return position_in(parts[0])
     position = _number(state.get("last_epoch"))
@@ -69,14 +72,14 @@ def position_in(state: Mapping[Any, Any]) -> int | None:
 
 
 def groups_in(state: Mapping[Any, Any]) -> int | None:
-    """How many groups there were when the scheduler was built, if its state says."""
+    """Returns the number of groups when the scheduler was built, if its state records that."""
     if isinstance(rates := state.get("base_lrs"), list | tuple):
         return len(rates)
     return min(filter(None, map(groups_in, _parts(state))), default=None)
 
 
 def last_rates(state: Mapping[Any, Any]) -> tuple[Any, ...]:
-    """The rates that the scheduler last set, or none if its state does not say."""
+    """Returns the rates that the scheduler last set, or () if its state does not record them."""
     rates = state.get("_last_lr")
     return tuple(map(_number, state["_last_lr"])) if _fits(rates, [0]) else ()
 
@@ -88,7 +91,7 @@ def needs_function(state: Mapping[Any, Any]) -> bool:
 
 
 def class_name_of(state: Mapping[Any, Any]) -> str | None:
-    """The name of the one of torch's classes that saves these keys, if they are enough to say."""
+    """Returns the name of the torch class that saves these keys, if they identify one."""
     try:
         return type(blank_for(state)).__name__
     except StateError:
@@ -96,7 +99,7 @@ def class_name_of(state: Mapping[Any, Any]) -> str | None:
 
 
 def blank_for(state: Mapping[Any, Any], optimizer: Any = None) -> Any:
-    """An instance of the one of torch's classes that saves these keys, to load them into."""
+    """Returns a new instance of the torch class that saves these keys."""
     optimizer = optimizer or DummyOptimizer([{"lr": 0.1, "momentum": 0.9}])
     with quietly():
         scheduler = _blank(state, optimizer)
@@ -144,7 +147,7 @@ def is_state_of(state: Mapping[Any, Any], scheduler: Any) -> bool:
 
 
 def load_into(scheduler: Any, state: Mapping[Any, Any]) -> None:
-    """`scheduler.load_state_dict`, after a check of the values that torch would take unseen."""
+    """Calls `scheduler.load_state_dict`, after checking the values. torch does not check them."""
     _check(state := _upgraded(state), scheduler)
     if "_last_lr" not in state and hasattr(scheduler, "_last_lr"):  # Older releases keep none.
         scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
@@ -205,30 +208,33 @@ def _parts(state: Mapping[Any, Any]) -> list[dict[Any, Any]]:
 
 
 def _settings(state: Mapping[Any, Any]) -> set[Any]:
-    """The keys in which one class differs from another."""
+    """Returns the keys in which one class differs from another."""
     common = (*_IGNORED, "last_epoch", "base_lrs")
     return {key for key in state if key not in common and not str(key).startswith("_")}
 
 
 def _has_own_scale(state: Mapping[Any, Any]) -> bool:
-    """Whether a `CyclicLR` shows its `scale_fn`. A plain function of the cycle leaves no trace."""
+    """Whether a `CyclicLR` state shows a `scale_fn`.
+
+    A plain function of the cycle does not show.
+    """
     if "step_ratio" not in state:
         return False
     usual = "iterations" if str(state.get("mode")) == "exp_range" else "cycle"
-    # Up to torch 1.12, it saves its own method in that place.
+    # Up to torch 1.12, it saves its own method under that key.
     pickled = "scale_fn" in state and not _name(state["scale_fn"]).endswith("_scale_fn")
     has_object = state.get("_scale_fn_custom") is not None
     return pickled or has_object or str(state.get("scale_mode", usual)) != usual
 
 
 def _name(function: Any) -> str:
-    """The name of a function or method, pickled or live."""
+    """Returns the name of a function or method, pickled or live."""
     function = enum_value(function)
     return str(getattr(function, "name", getattr(function, "__name__", function)))
 
 
 def _upgraded(saved: Mapping[Any, Any]) -> dict[Any, Any]:
-    """`saved` as the newest torch saves it, without the objects that were not read."""
+    """Converts a state to the form of the newest torch, and drops the placeholders."""
     state = {key: value for key, value in saved.items() if key not in _IGNORED}
     if "anneal_func" in state:  # Older releases pickle a method.
         key = "_anneal_strategy" if "anneal_epochs" in state else "_anneal_func_type"
@@ -263,5 +269,5 @@ def _upgraded(saved: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _attributes(function: Any) -> dict[Any, Any] | None:
-    """The saved attributes of a callable object, without the objects that were not read."""
+    """Returns the saved attributes of a callable object, without the placeholders."""
     return {k: v for k, v in fields(function).items() if not isinstance(v, Placeholder)} or None

@@ -1,4 +1,4 @@
-"""Gives each group's hyper-parameters the schedules that its schedulers would drive."""
+"""Converts live schedulers to schedules for the hyper-parameters of each group."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from jaxoptim.schedules.table import Table
 
 Arguments = dict[str, Any]
 
-# A closed form is derived for the whole run. These steps show that the scheduler is still on it.
+# A closed form covers the whole run. This many steps check that the scheduler still follows it.
 _CHECKED_STEPS = 200
 
 
@@ -35,24 +35,26 @@ def scheduled_arguments(
     families: Sequence[SchedulerFamily],
     shared: Sequence[Any] = (),
 ) -> list[Arguments]:
-    """Each group's arguments, with a schedule for whatever will change. Steps are the schedulers'.
+    """Returns each group's arguments, with a schedule for each one that will change.
+
+    The schedules count scheduler steps.
 
     Args:
-        schedulers: One or more that are stepped together, without a metric.
-        read: Gives a group's arguments as plain numbers.
-        position: How often they have been stepped.
+        schedulers: One or more schedulers that are stepped together, without a metric.
+        read: Returns a group's arguments as plain numbers.
+        position: How often the schedulers have been stepped.
         horizon: The position at which the run ends, if it is known.
-        notes: Takes what was assumed.
-        families: The third parties' schedulers that have closed forms.
-        shared: Objects, such as the model, that are not to be copied along with a scheduler.
+        notes: Receives notes on what was assumed.
+        families: The third-party schedulers that have closed forms.
+        shared: Objects, such as the model, that must not be copied with a scheduler.
     """
     optimizer = schedulers[0].optimizer
     check_schedulers(schedulers, position, notes, shared)
     for scheduler in schedulers:
         if (driven := groups_driven(scheduler)) and driven < len(optimizer.param_groups):
             text = (
-                f"Group {driven} was added after {label([scheduler])} was built, which does not "
-                "change the rate of such a group. Newer releases of torch refuse to step it."
+                f"Group {driven} was added after {label([scheduler])} was built, so the scheduler "
+                "does not change its rate. Newer releases of torch refuse to step it."
             )
             notes.append(Note(text, level=Level.ASSUMPTION))
     future = _Future(optimizer, schedulers, read, position, horizon, families, shared)
@@ -85,7 +87,7 @@ class _Future:
         return replay(self.optimizer, self.schedulers, steps, self.read, self.shared)
 
     def closed_forms(self, notes: list[Note]) -> list[Arguments]:
-        """Closed forms, each checked against what a copy of the scheduler does next."""
+        """Returns closed forms, each checked against the next steps of a copy of the scheduler."""
         families = _ToldFamily(), *self.families
         family = next((f for f in families if any(map(f.owns, self.schedulers))), None)
         groups, edits = self.optimizer.param_groups, list[Note]()
@@ -99,7 +101,7 @@ class _Future:
         remaining = _CHECKED_STEPS if self.horizon is None else self.horizon - self.position
         try:
             future = self._replay(min(remaining, _CHECKED_STEPS))
-        except ReplayError as error:  # OneCycleLR, for one, raises at its end.
+        except ReplayError as error:  # For example, OneCycleLR raises at its end.
             future = error.history
         # A family may compute in float32, and leave a stale value after `load_state_dict`.
         skip = 0 if family is None else 1
@@ -125,7 +127,7 @@ class _Future:
         rate = Translator(index, group, self.horizon, shared, self.families).rate(self.schedulers)
         arguments, expected = self.read(group), float(rate(self.position))
         edited = not same_rates(expected, arguments["lr"], rough=is_rough(group))
-        # A factor too large for float32 cannot make up for a formula that has decayed to nothing.
+        # If the formula has decayed to almost 0, the correction would be too large for float32.
         if edited and _only_factors(rate) and expected > 1e-20 * arguments["lr"]:
             text = f"The rate of group {index} was changed by hand, or the group was added late."
             notes.append(Note(f"{text} The change is kept."))
@@ -133,7 +135,7 @@ class _Future:
         return arguments | {"lr": rate} | _cycled_momentum(rate, arguments)
 
     def tables(self, reason: str, notes: list[Note]) -> list[Arguments]:
-        """What a copy of the scheduler gives, step by step."""
+        """Steps a copy of the scheduler, and stores its values in tables."""
         name = label(self.schedulers)
         if self.horizon is None:
             self._replay(1)  # If it cannot be stepped at all, a length would not help.
@@ -142,8 +144,8 @@ class _Future:
         notes.append(
             Note(
                 f"{name} has no closed form ({reason}), so a copy of it was stepped into a table, "
-                f"from its step {self.position} to {self.horizon}. Outside those steps the nearest "
-                "value holds."
+                f"from its step {self.position} to {self.horizon}. Outside that range, the "
+                "nearest value is used."
             )
         )
         found = [
@@ -152,7 +154,7 @@ class _Future:
         ]
         if self.horizon > self.position and found == [coming[0] for coming in future]:
             text = f"The step() of {name} changes nothing up to the end of the run."
-            remedy = "If something else moves the rate, pass {rate} in place of the scheduler."
+            remedy = "If something else changes the rate, pass {rate} instead of the scheduler."
             notes.append(Note(text, remedy, Level.ASSUMPTION))
         return found
 
@@ -165,7 +167,7 @@ class _Future:
 
 
 def _only_factors(rate: Schedule) -> bool:
-    """Whether torch only ever multiplies the rate that it finds, so that an edit lasts."""
+    """Whether torch only multiplies the current rate, so that a change by hand persists."""
     parts = rate.schedules if isinstance(rate, Product) else [rate]
     return all(isinstance(part, FACTORS) for part in parts)
 

@@ -1,4 +1,4 @@
-"""Schedulers that keep no position, because the loop tells them the epoch or the update."""
+"""Schedulers that store no position, because the loop passes them the epoch or the update."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from jaxoptim.schedules.stretch import PerEpoch
 
 
 class Told:
-    """Stands for such a scheduler, and counts for it, so that it steps as torch's do.
+    """Wraps such a scheduler and counts its steps, so that it steps like one of torch's.
 
     Attributes:
         optimizer: The optimizer that it drives.
-        name: What to call it.
-        by_epoch: Whether it is told epochs, rather than updates.
-        is_late: Whether the loop tells it the step that has just ended, rather than the next.
+        name: Its name, for messages.
+        by_epoch: Whether the loop passes epochs, not updates.
+        is_late: Whether the loop passes the step that has just ended, not the next one.
     """
 
     def __init__(self, optimizer: Any, name: str, by_epoch: bool) -> None:
@@ -27,7 +27,7 @@ class Told:
         raise NotImplementedError
 
     def schedules(self) -> Sequence[Schedule]:
-        """The rate of each group that it drives. It may raise `NoClosedFormError`."""
+        """Returns the rate of each group that it drives, or raises `NoClosedFormError`."""
         raise NotImplementedError
 
     def go_to(self, position: int) -> None:
@@ -38,19 +38,19 @@ class Told:
         self.go_to(self._position + 1)
 
     def translate(self, index: int) -> dict[str, Schedule]:
-        """What it sets in one group, by key."""
+        """Returns the schedules that it sets in one group, by key."""
         if index >= len(rates := self.schedules()):  # The group was added later.
             return {}
         return {"lr": sequential([rates[index]] * 2, [1]) if self.is_late else rates[index]}
 
     def follow(self, rate: Any) -> None:
-        """Is late from now on if `rate`, the schedule of a run, is."""
+        """Sets `is_late` to match `rate`, the schedule of a run."""
         rate = rate.schedule if isinstance(rate, PerEpoch) else rate
         self.is_late = isinstance(rate, Sequential) and rate.schedules == (rate.schedules[0],) * 2
 
 
 class Rebuilt(Told):
-    """One that is known only by its closed forms."""
+    """A `Told` scheduler that is known only by its closed forms."""
 
     def __init__(
         self, optimizer: Any, name: str, by_epoch: bool, rates: Sequence[Schedule]
