@@ -21,8 +21,8 @@ def parity(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="What to check: a name (AdamW), a source (cerebras) or both (torch.SGD). The default "
-            "is everything."
+            help="Check only a name (AdamW), a source (cerebras) or both (torch.SGD). "
+            "The default is everything."
         ),
     ] = None,
     dtype: Annotated[

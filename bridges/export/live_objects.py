@@ -104,7 +104,7 @@ class Export:
         return _sharded_like(live, narrow)
 
     def _check_coverage(self, params: Mapping[Weight, Sequence[Place]]) -> None:
-        """Raises unless the optimizers hold all trained weights, and only the model's parameters."""
+        """Raises unless the optimizers hold all trained weights, and no foreign tensor."""
         held = {p for parts in self._optimizers for group in parts.groups for p in group["params"]}
         if held - {weight.live for weight in params}:
             raise MigrationError(

@@ -47,7 +47,7 @@ def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[s
 
 
 def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | None:
-    """Returns a tensor's destination in a leaf of this shape, or None if the layout does not fit."""
+    """Returns a tensor's destination in a leaf of this shape, or None if it does not fit."""
     if (channels := _channels(layout)) and (len(source) != 2 or source[1] % channels):
         raise MigrationError(
             f"{layout!r} is for a Linear whose inputs are a multiple of {channels}, but {name!r} "

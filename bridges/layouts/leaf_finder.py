@@ -92,7 +92,7 @@ class LeafFinder:
     def _first(
         self, weight: Weight, use: Use, name: str, stacks: int, custom: Custom | None
     ) -> list[Claim]:
-        """Returns the claims of the most likely mapping for a weight that is in this many stacks."""
+        """Returns the claims of the most likely mapping for a weight in this many stacks."""
         joined = [(new, (key, turn)) for new, key, turn in self._stacking.joined_names(name)]
         for spelling, join in (*joined, (name, None)):
             found: dict[object, list[Claim]] = {}

@@ -88,7 +88,7 @@ class Place:
         return ShardReader(self.name, tensor, self.arrange, self.shape, along)
 
     def move_slot(self, slot: str, state: Mapping[str, Any], template: Any) -> jax.Array:
-        """Converts `state[slot]` to JAX, with the shape and dtype of `template`, and deletes that."""
+        """Converts `state[slot]` to a JAX array like `template`. Deletes `template`."""
         shape = tuple(template.shape)
         value = self.slot_tensor(slot, state, shape)
         dtype = template.dtype

@@ -116,7 +116,7 @@ def _is_stack(leaf: Leaf, weight: Weight) -> bool:
 
 
 class _Fitter:
-    """Fits each weight to its leaves or pieces of leaves, and checks that no two weights overlap."""
+    """Fits each weight to its leaves or their pieces, and checks that no two weights overlap."""
 
     def __init__(self, title: str) -> None:
         self._title = title

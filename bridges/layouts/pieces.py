@@ -40,7 +40,7 @@ def divide(claims: Sequence[Claim], stacking: Stacking, title: str) -> dict[Clai
 
 
 def _numbered(claims: Sequence[Claim]) -> Sequence[Claim]:
-    """Returns the claims on one leaf, with their torch numbers restored if `rename=` removed them."""
+    """Restores the torch numbers in the claims on one leaf, if `rename=` removed them."""
     if len({(claim.numbers, claim.joined) for claim in claims}) == len(claims):
         return claims
     numbers = [[int(n) for n in NUMBER.findall(f"{claim.weight.name}.")] for claim in claims]
@@ -123,7 +123,7 @@ class _Divider:
                 )
 
     def _stack_axes(self, counts: Sequence[int]) -> list[int]:
-        """Returns the axis of each stack: `layer_axis` for layers, the first free one for experts."""
+        """Returns each stack's axis: `layer_axis` for layers, the first free one for experts."""
         shape = self.leaf.shape
 
         def axes(layer_axis: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Determines the model that a checkpoint's tensors belong to: its ties, order and frozen weights."""
+"""Determines the model behind a checkpoint's tensors: its ties, order and frozen weights."""
 
 import collections
 import dataclasses

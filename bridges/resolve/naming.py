@@ -82,7 +82,7 @@ class Naming:
         return self._checked(flat, "The names given")
 
     def by_rule(self, exempt: set[str]) -> Grouped | None:
-        """Returns the assignment with `exempt` in the second of two groups, or None if none fits."""
+        """Returns the assignment with `exempt` in the second of two groups, if one fits."""
         if len(self.shapes) != 2:
             return None
         found, doubts = [], []

@@ -204,7 +204,7 @@ def _unknown(saved: SavedOptimizer, kind: TorchOptimizer) -> set[str]:
 
 
 def _unread(saved: SavedOptimizer, kind: TorchOptimizer) -> list[str]:
-    """Returns the unknown keys with bool or number values, which may be another class's settings."""
+    """Returns the unknown keys with bool or number values, as another class's settings have."""
 
     def is_setting(value: Any) -> bool:
         parts = value if isinstance(value, list | tuple) else [value]

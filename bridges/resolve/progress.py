@@ -162,8 +162,7 @@ class Counts:
             raise Question(
                 f"The run has {fitting[-1]} processes, and nothing shows whether the scheduler "
                 "steps once per update or once for each process.",
-                "Pass {scheduler_steps_per_update} if accelerate prepared the scheduler, and "
-                "otherwise 1.",
+                "Pass {scheduler_steps_per_update} for a prepared scheduler, and otherwise 1.",
                 scheduler_steps_per_update=fitting[-1],
             )
         if (speed := next(iter(fitting), min(speeds))) > 1:

@@ -24,7 +24,7 @@ def saved_schedulers(
     epoch_length: Callable[[], int],
     notes: list[Note],
 ) -> list[list[Any]]:
-    """Rebuilds each optimizer's schedulers from a file's state dicts and the user's `scheduler=`."""
+    """Rebuilds each optimizer's schedulers from the saved state and the user's `scheduler=`."""
     groups, loop = [each.groups for each in saved.optimizers], saved.loop
     states = {} if options.scheduler is False else saved.schedulers
     for group in (group for each in groups for group in each if states):

@@ -52,5 +52,5 @@ class SchedulerFamily:
     def translate(
         self, scheduler: Any, index: int, group: Mapping[str, Any]
     ) -> dict[str, Schedule]:
-        """Returns the schedules that a scheduler sets in one group, or raises `NoClosedFormError`."""
+        """Returns a scheduler's schedules for one group by key, or raises `NoClosedFormError`."""
         raise NotImplementedError

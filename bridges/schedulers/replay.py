@@ -43,7 +43,7 @@ def _own_copy(value: Any) -> Any:
 
 
 def stand_in_for(optimizer: Any) -> Any:
-    """Returns a dummy with a live optimizer's groups and the attributes that a scheduler may read."""
+    """Returns a dummy with a live optimizer's groups and the attributes that schedulers read."""
     dummy = DummyOptimizer(optimizer.param_groups)
     dummy.defaults = dict(getattr(optimizer, "defaults", dummy.defaults))
     others = {key: value for key, value in vars(optimizer).items() if not hasattr(dummy, key)}

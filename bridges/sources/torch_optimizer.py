@@ -313,7 +313,7 @@ class TorchOptimizer:
         return {key: _shaped(values.get(key), like, param) for key, like in blank.items()}
 
     def blank_state(self, group: Settings, param: torch.Tensor, stepped: bool) -> Slots:
-        """Returns a state with the keys, shapes and types that the class uses for this parameter."""
+        """Returns a state with the keys, shapes and types that the class uses for `param`."""
         optimizer = self._specimen(group, param, stepped)
         return optimizer.state.get(optimizer.param_groups[0]["params"][0], {})
 
