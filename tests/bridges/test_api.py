@@ -166,7 +166,7 @@ def test_the_order_of_several_state_dicts_is_never_trusted(path, nest):
 def test_weights_that_were_left_behind_are_named_where_they_are_missed(path):
     model, optimizer = trained(nn.ModuleDict({"model": small(), "head": nn.Linear(2, 1)}))
     save(path, model["model"], optimizer, head=model["head"].state_dict())
-    with pytest.raises(MigrationError, match="under 'model', 'head', and weights= picks"):
+    with pytest.raises(MigrationError, match="under 'model', 'head', and weights= selects"):
         bridges.load(path)
     assert_holds(bridges.load(path, weights=["head", "model"]), model, optimizer)
 
@@ -176,7 +176,7 @@ def test_a_tie_that_copying_broke_is_pointed_out(path):
     assert not noted(bridges.load(save(path, model, optimizer)), "saved as copies")
     copies = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     torch.save({"model": copies, "optimizer": optimizer.state_dict()}, path)
-    assert noted(bridges.load(path), "'head.weight' equal trained weights")
+    assert noted(bridges.load(path), "'head.weight' are bit for bit equal to trained")
     assert_holds(bridges.load(path, model=Net(1)), model, optimizer)
 
 
@@ -309,11 +309,11 @@ def test_the_order_of_safetensors_is_never_trusted(tmp_path, sharded):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (dict(names=["weight"]), "has 1 names, but the optimizer 2"),
+        (dict(names=["weight"]), "has 1 names, but the optimizer has 2"),
         (dict(names=["bias", "weight"]), r"'bias', of shape \(2,\), at index 0"),
         (dict(names=["wieght", "bias"]), "Did you mean 'weight'"),
         (dict(names={5: "bias"}), "index 5"),
-        (dict(model=nn.Linear(3, 3)), r"has shape \(2, 3\), but in the model \(3, 3\)"),
+        (dict(model=nn.Linear(3, 3)), r"has shape \(2, 3\), but the model has \(3, 3\)"),
         (dict(model=nn.Linear(3, 2, bias=False)), "no place for 'bias'"),
         (dict(model="Net"), "Pass the torch.nn.Module"),
         (dict(optimizer="SGD"), "not what SGD saves"),
@@ -446,7 +446,7 @@ def test_a_loaded_dict_is_not_taken_for_a_list_of_files():
 )
 def test_a_malformed_optimizer_is_named(path, state):
     torch.save({"model": small().state_dict(), "opt": state}, path)
-    with pytest.raises(MigrationError, match=r"run\.pt: 'opt' is not laid out"):
+    with pytest.raises(MigrationError, match=r"run\.pt: 'opt' does not have the structure"):
         bridges.load(path)
 
 

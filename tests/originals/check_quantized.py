@@ -75,7 +75,7 @@ def test_it_goes_on_from_the_state_that_the_package_decodes(name, tmp_path):
     assert run.recipe == live.recipe
     unquantize(optimizer)
     for each in live, run:
-        assert any("goes on unquantized" in note for note in each.notes) == (name in QUANTIZED)
+        assert any("continues unquantized" in note for note in each.notes) == (name in QUANTIZED)
         other, theirs = started(name)
         bridges.to_torch(each, other, theirs)
         for ours, own in zip(theirs.state.values(), optimizer.state.values(), strict=True):

@@ -139,7 +139,7 @@ def test_a_config_that_was_not_saved_is_asked_for(written, tmp_path):
 def test_accelerates_folder_goes_on_as_its_two_processes_did(written, tmp_path):
     folder, model = written / "2/accelerate", Net()
     run = bridges.load(folder, model=model, optimizer=adamw(model))
-    assert any("2 times an update" in note for note in run.notes)
+    assert any("2 times per update" in note for note in run.notes)
     assert_arrives(run.params, go_on(run, model, net_loss).params, final(folder))
     flags = "--model", "tests.originals.write_on_ranks:Net"
     assert_commands_work(folder, tmp_path / "out", *flags, format="accelerate")

@@ -353,7 +353,7 @@ def one_group(session):
         (lambda s: (s.model, torch.optim.Adam(s.model.parameters())), "with torch's AdamW"),
         (lambda s: (s.model, one_group(s)), r"differ in \['lr'\]"),
         (lambda s: (s.model, torch.optim.AdamW([s.model["a"]])), "no optimizer here holds"),
-        (lambda s: (s.model, one_group(Session())), "no parameter of the model"),
+        (lambda s: (s.model, one_group(Session())), "not a parameter of the model"),
         (lambda s: (s.model, s.optimizer, decaying(one_group(s))), "does not drive"),
         (lambda s: (torch.nn.ModuleDict({"net": s.model}), s.optimizer), "'net.a'"),
     ],

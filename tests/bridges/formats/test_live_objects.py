@@ -202,7 +202,7 @@ def test_a_scheduler_that_steps_once_an_epoch(make):
     session = Session(make_scheduler=make, every=5).at(17)
     with pytest.raises(MigrationError, match="steps_per_epoch="):
         session.migrate()
-    with pytest.raises(MigrationError, match="one step in 4 updates"):
+    with pytest.raises(MigrationError, match="one scheduler step in 4 updates"):
         session.migrate(steps_per_epoch=4)
     run = session.migrate(steps_per_epoch=5, total_steps=57)
     assert run.step == 17
@@ -317,7 +317,7 @@ def test_a_subclass_counts_only_if_it_steps_as_its_base_does():
 def test_objects_that_do_not_belong_together():
     one, other = (Session(make_scheduler=lambda o: lrs.StepLR(o, 3)).at(4) for _ in range(2))
     for arguments, message in [
-        ((other.model, one.optimizer), "no parameter of the model"),
+        ((other.model, one.optimizer), "not a parameter of the model"),
         ((one.model, one.optimizer, other.scheduler), "does not drive"),
         ((one.model, [one.optimizer, one.optimizer]), "stepped twice"),
         ((one.model.state_dict(), one.optimizer), "Pass the torch.nn.Module"),

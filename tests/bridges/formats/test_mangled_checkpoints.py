@@ -63,7 +63,7 @@ def test_a_mangled_structure_is_refused_or_gives_a_run_that_fits_together(name, 
     [
         ("AdamW", "optimizer state 0 step", 0.5, "step is 0.5, where a count belongs"),
         ("AdamW", "optimizer state 1 step", -1, "step is -1, where a count belongs"),
-        ("AdamW", "optimizer state 0", [], "not laid out"),
+        ("AdamW", "optimizer state 0", [], "not have the structure"),
         ("AdamW", "optimizer state 0 exp_avg", torch.ones(2, 3).long(), "a tensor of floats"),
         ("AdamW", "optimizer param_groups 0 lr", "1e-3", "lr should be a number, but is '1e-3'"),
         ("AdamW", "optimizer param_groups 0 betas", (0.9,), r"2 values, not \(0.9,\)"),

@@ -472,5 +472,5 @@ def test_transformers_own_conv1d_is_recognised():
 
 @pytest.mark.parametrize(("theirs", "ours"), [(nn.GRU, nnx.GRUCell), (nn.LSTMCell, nnx.LSTMCell)])
 def test_flaxs_recurrent_cells_are_refused_with_the_reason(theirs, ours):
-    with pytest.raises(jaxoptim.MigrationError, match="two biases a gate"):
+    with pytest.raises(jaxoptim.MigrationError, match="two biases per gate"):
         migrate(theirs(2, 3), flax(ours, 2, 3))

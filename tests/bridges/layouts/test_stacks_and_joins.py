@@ -381,6 +381,6 @@ def test_a_state_for_whole_stacks_does_not_go_back_but_that_of_per_layer_does():
     tx = jaxoptim.per_layer(jaxoptim.per_layer(tx, "*.bias", sizes=(6, 2)), "layers.*")
     bridges.to_torch(start(tx), model, optimizer)
     finer = start(jaxoptim.per_layer(tx, "head.kernel"))
-    with pytest.raises(MigrationError, match=r"split torch's 'head.weight'.*weights alone"):
+    with pytest.raises(MigrationError, match=r"split torch's 'head.weight'.*only the weights"):
         bridges.to_torch(finer, model, optimizer)
     bridges.to_torch(finer, model)

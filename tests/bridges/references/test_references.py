@@ -112,7 +112,7 @@ def test_a_copy_of_the_early_bert_adam_is_known_by_its_keys():
     for warmup, rates in [(0.2, [0, 0.05, 0.1]), (-1, [0.05, 0.045, 0.04])]:
         run = bridges.from_torch(model, BertAdam(model.parameters(), keys | {"warmup": warmup}))
         assert run.recipe.rate("bias", np.arange(3)) == pytest.approx(rates)
-        assert any("taken for a copy" in note for note in run.notes)
+        assert any("assumed to be a copy" in note for note in run.notes)
 
 
 def test_what_only_looks_like_a_known_optimizer_is_refused():

@@ -87,5 +87,5 @@ def test_an_epochs_last_scheduler_step_that_is_still_due_is_named():
     optimizer = optim.Adam(model.parameters())
     scheduler = lrs.StepLR(optimizer, 1)
     train(model, optimizer, steps=range(4))
-    with pytest.raises(MigrationError, match="still due"):
+    with pytest.raises(MigrationError, match="not been called yet"):
         bridges.from_torch(model, optimizer, scheduler, steps_per_epoch=4)

@@ -37,7 +37,7 @@ def test_what_jaxoptim_cannot_follow_is_refused():
             pass
 
     for scheduler, index, message in [
-        (Own(optimizer()), 0, "changes ReduceLROnPlateau's step"),
+        (Own(optimizer()), 0, "overrides ReduceLROnPlateau's step"),
         (add_group(after([], min_lr=[0, 0])), 2, "has no min_lr"),
         (ReduceLROnPlateau(optimizer(torch.tensor(0.1), None)), 0, "share one tensor"),
     ]:
