@@ -1,4 +1,4 @@
-"""What it takes to add an optimizer from outside the package. docs/extending.md has one."""
+"""The interface for adding your own optimizer. `docs/extending.md` has an example."""
 
 import inspect
 import re
@@ -40,21 +40,28 @@ def register(
     spelling: Mapping[str, str | tuple[str, ...]] | None = None,
     fixed: Mapping[str, Any] | None = None,
 ) -> Callable[[_Factory], _Factory]:
-    """A decorator that makes a factory known to `jaxoptim.optimizer`, recipes and the bridge.
+    """A decorator that registers an optimizer factory.
 
-    The factory stays as it is. Defining it again, as a notebook's cell does, replaces the entry.
+    `jaxoptim.optimizer`, recipes and the bridge can then find the optimizer by name. The decorator
+    returns the factory unchanged. Registering the same name again replaces the entry, so you can
+    run a notebook cell twice.
 
     Args:
-        name: The optimizer's name. Recipes and checkpoints store it, with `source`.
-        source: A lower-case name for your project. jaxoptim's own sources are closed.
-        torch_class: The torch optimizer that computes the same, for the bridge. As a dotted path
-            it is imported only when the bridge needs it, so that all else works without torch.
-        spelling: torch's arguments that the factory names otherwise, such as
-            `{"betas": ("b1", "b2")}`. `lr` is always `learning_rate`.
-        fixed: torch's arguments that the factory lacks, with the one value that it supports.
+        name: The name of the optimizer. Recipes and checkpoints store it together with `source`.
+        source: A lower-case name for your project. It must not be one of jaxoptim's own sources.
+        torch_class: The torch optimizer that computes the same updates, for the bridge. If you pass
+            a dotted path, it is imported only when the bridge needs it, so that everything else
+            works without torch.
+        spelling: Maps torch's argument names to the factory's where they differ, such as
+            `{"betas": ("b1", "b2")}`. `lr` always maps to `learning_rate`.
+        fixed: The arguments of torch's class that the factory does not have, each with the only
+            value that the factory supports.
+
+    Raises:
+        ConfigError: A name is invalid, or the factory's arguments do not match `spelling`.
     """
     if not isinstance(name, str) or not name.isidentifier():
-        raise ConfigError(f"register: name should be like a class's, but is {name!r}.")
+        raise ConfigError(f"register: name should be like a class name, but is {name!r}.")
     if not isinstance(source, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", source):
         raise ConfigError(f"register: source should be like 'my_lab', but is {source!r}.")
     if source in CLOSED_SOURCES:
@@ -62,12 +69,12 @@ def register(
     if not isinstance(torch_class, type | str | None):
         raise ConfigError(f"register: torch_class is {torch_class!r}. Pass a class or its path.")
 
-    def enter(factory: _Factory) -> _Factory:
+    def add(factory: _Factory) -> _Factory:
         _check_arguments(name, factory, spelling or {})
         OPTIMIZERS.add(source, name, factory, spelling or {}, fixed or {}, torch_class)
         return factory
 
-    return enter
+    return add
 
 
 def _check_arguments(name: str, factory: Callable[..., Any], spelling: Spelling) -> None:
@@ -75,14 +82,15 @@ def _check_arguments(name: str, factory: Callable[..., Any], spelling: Spelling)
     for each in parameters.values():
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             raise ConfigError(
-                f"{name}'s factory takes {each}. Spell out its arguments, to be passed by name."
+                f"{name}'s factory takes {each}. List its arguments explicitly, so that they can "
+                "be passed by name."
             )
     if "learning_rate" not in parameters:
         raise ConfigError(f"{name}'s factory has no learning_rate. Give its rate that name.")
     for theirs, ours in spelling.items():
         if (theirs == "lr" or "learning_rate" in parts_of(ours)) and (theirs, ours) != _RATE:
             raise ConfigError(
-                f"{name}'s spelling moves the rate, which is always lr. Leave it out."
+                f"{name}'s spelling renames the rate, which is always lr. Leave it out."
             )
         for part in (part for part in parts_of(ours) if part not in parameters):
             raise ConfigError(

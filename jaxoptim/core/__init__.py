@@ -1,4 +1,4 @@
-"""What every optimizer shares: rules and their lift, state, names and the registry."""
+"""The code that all optimizers share: rules, `lift`, state, parameter names and the registry."""
 
-# It comes first, because it explains a Flax that does not fit the installed JAX.
+# Imported first, to give a clear error if the installed Flax and JAX are incompatible.
 from jaxoptim.core import compat as compat

@@ -1,6 +1,6 @@
-"""The names that differ between the supported releases of JAX and Flax.
+"""Wraps the functions whose names differ between the supported releases of JAX and Flax.
 
-Each has today's spelling first, and then that of jax 0.7.2 or flax 0.11.2, which Colab ships.
+Each wrapper tries the current name first, then the name in jax 0.7.2 or flax 0.11.2 (Colab's).
 """
 
 import contextlib
@@ -39,7 +39,7 @@ def is_at_least(package: str, version: str) -> bool:
 
 
 def require(package: str, version: str, feature: str) -> None:
-    """Raises if `feature` is asked of a release of `package` that is older than `version`."""
+    """Raises if `package` is older than `version`. The message says that `feature` needs it."""
     if not is_at_least(package, version):
         raise ConfigError(
             f"{feature} needs {package} {version} or later, but "
@@ -84,8 +84,8 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
 _HAS_ACCESSORS = hasattr(nnx.Variable, "get_raw_value")
 
 if not _HAS_ACCESSORS:
-    # The old nnx.Optimizer reads `value[...]` of each variable in a new state. That fails for the
-    # empty tuple with which optax hides a parameter, so no towers would work, not even optax's own.
+    # The old nnx.Optimizer reads `value[...]` of each variable in a new state. That fails for
+    # optax's MaskedNode, an empty tuple. Without this patch, even optax.multi_transform would fail.
     optax.MaskedNode.__getitem__ = lambda node, key: node if key is ... else ()[key]  # type: ignore
 
 
@@ -108,7 +108,7 @@ def get_raw_value(variable: nnx.Variable[Any]) -> Any:
 
 
 def set_raw_value(variable: nnx.Variable[Any], value: Any) -> None:
-    """Stores `value` in `variable` as it is."""
+    """Stores `value` in `variable` without calling its hooks."""
     if _HAS_ACCESSORS:
         variable.set_raw_value(value)
     else:

@@ -1,11 +1,11 @@
-"""The errors that bad input raises, and the phrases they share."""
+"""The errors that bad input raises, and helpers for their messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class JaxoptimError(ValueError):
-    """Bad input. The message names the cause, the place and the way out."""
+    """The base of all errors for bad input. The message gives the cause, location and remedy."""
 
 
 class ConfigError(JaxoptimError):
@@ -17,15 +17,15 @@ class TreeError(JaxoptimError):
 
 
 class MigrationError(JaxoptimError):
-    """A run that cannot be carried over faithfully."""
+    """A run cannot be migrated exactly."""
 
 
 class CheckpointError(MigrationError):
-    """A checkpoint of jaxoptim's that cannot be saved or restored."""
+    """A jaxoptim checkpoint cannot be saved or restored."""
 
 
 class MigrationWarning(UserWarning):
-    """Something in a migrated run suggests that it will leave its loss curve."""
+    """The loss of a migrated run may differ from the loss that it would have had in torch."""
 
 
 def listing(names: Iterable[object], most: int = 6) -> str:
@@ -36,7 +36,7 @@ def listing(names: Iterable[object], most: int = 6) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choices nearest to `word`, or lists them if none is near."""
+    """A sentence that suggests the choices closest to `word`, or lists all if none is close."""
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(word.lower(), by_lower):
         return f"Did you mean {' or '.join(repr(by_lower[choice]) for choice in near)}?"

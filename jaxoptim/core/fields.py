@@ -1,4 +1,4 @@
-"""Dataclass fields that carry their bounds in their type, and the base that checks them."""
+"""Field types that include their bounds, and a base class for dataclasses that checks them."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ ScalarOrSchedule: TypeAlias = Scalar | Callable[[jax.Array], Any]
 
 
 class FieldError(ConfigError):
-    """A bad field, in parts, so that a caller can reword it in the user's own spelling."""
+    """An invalid field. A caller can use its parts to repeat it with the user's argument names."""
 
     def __init__(self, owner: str, field: str, complaint: str) -> None:
         super().__init__(owner, field, complaint)
@@ -60,7 +60,7 @@ def _allow_dynamic(value: Any, check: Callable[[Any], float]) -> Any:
             )
         if not isinstance(value, jax.core.Tracer):
             check(value)
-        # It stays an array, so that state has one layout whether or not the value is traced.
+        # Keep it an array, so that the state has the same structure whether or not it is traced.
         return value.reshape(())
     return check(value)
 
@@ -85,12 +85,12 @@ def _as_tuple(value: Any, check: Callable[[Any], Any]) -> tuple[Any, ...]:
 
 
 AS_TUPLE = WrapValidator(_as_tuple)
-"""Metadata that takes any iterable for a `Sequence` and keeps a tuple, which can be hashed."""
+"""Metadata that accepts any iterable for a `Sequence`, and stores it as a hashable tuple."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _CheckedAs:
-    """Metadata that has pydantic check a field as `hint`, whatever its static type."""
+    """Metadata that makes pydantic check a field as `hint`, whatever its static type is."""
 
     hint: Any
 
@@ -112,7 +112,7 @@ Number: TypeAlias = Annotated[float, number()]
 NonNegativeNumber: TypeAlias = Annotated[float, number(ge=0)]
 PositiveNumber: TypeAlias = Annotated[float, number(gt=0)]
 
-# A schedule's rates may be traced, so that `vmap` sweeps them. Its other numbers give it its shape.
+# A schedule's rates may be traced, so that `vmap` can sweep them. Its other fields must be static.
 Rate: TypeAlias = Annotated[
     float, _CheckedAs(Annotated[NonNegativeNumber, WrapValidator(_allow_traced)])
 ]
@@ -120,15 +120,15 @@ SignedRate: TypeAlias = Annotated[
     float, _CheckedAs(Annotated[Number, WrapValidator(_allow_traced)])
 ]
 
-# A rule is built with schedules but steps with their values, so these have no static type.
+# These hold a schedule when a rule is built and its value in `step`, so they have no static type.
 Real: TypeAlias = Annotated[Any, hyper()]
-"""The type of a rule's field that takes any finite number, or a schedule."""
+"""The type of a rule's field that accepts any finite number, or a schedule."""
 NonNegative: TypeAlias = Annotated[Any, hyper(ge=0)]
-"""The type of a rule's field that takes a finite number from 0 up, or a schedule."""
+"""The type of a rule's field that accepts a finite number of at least 0, or a schedule."""
 Positive: TypeAlias = Annotated[Any, hyper(gt=0)]
-"""The type of a rule's field that takes a finite number above 0, or a schedule."""
+"""The type of a rule's field that accepts a finite number above 0, or a schedule."""
 Beta: TypeAlias = Annotated[Any, hyper(ge=0, lt=1)]
-"""The type of a rule's field that takes a number in [0, 1), or a schedule."""
+"""The type of a rule's field that accepts a number in [0, 1), or a schedule."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Checked:
 
 
 def checked(owner: str, field: str, value: Any, hint: Any) -> Any:
-    """`value` converted to the type `hint`, or an error that names `owner` and `field`."""
+    """Converts `value` to the type `hint`, or raises an error that names `owner` and `field`."""
     try:
         return _adapter(hint).validate_python(value)
     except pydantic.ValidationError as error:

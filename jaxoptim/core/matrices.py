@@ -14,7 +14,7 @@ from jaxoptim.core.names import Tree, map_named
 
 @dataclasses.dataclass(frozen=True)
 class Matrices(Data, kind="matrices"):
-    """A mask of the parameters that have two axes or more, and match none of the globs `but`."""
+    """Selects the parameters with at least two axes, except those that match a glob in `but`."""
 
     but: Annotated[Sequence[str], AS_TUPLE] = ()
 
@@ -22,5 +22,5 @@ class Matrices(Data, kind="matrices"):
         return map_named(lambda name, param: self.covers(name, jnp.ndim(param)), params)
 
     def covers(self, name: str, ndim: int) -> bool:
-        """Whether the mask says yes to a parameter."""
+        """Whether the mask selects the parameter with this name and number of axes."""
         return ndim > 1 and not (self.but and matching(self.but, [name]))

@@ -17,7 +17,7 @@ from jaxoptim.core.skipping import hold_stock, hold_unless, is_ours
 from jaxoptim.core.stage import STEERING, Stage
 from jaxoptim.core.state import find_states, served_names
 
-_STOCK_ACCUMULATORS: Any = optax.MultiStepsState | optax.ApplyEvery
+_OPTAX_ACCUMULATORS: Any = optax.MultiStepsState | optax.ApplyEvery
 
 
 def stage_of(tx: optax.GradientTransformation) -> Stage:
@@ -30,44 +30,48 @@ def stage_of(tx: optax.GradientTransformation) -> Stage:
     if isinstance(owner, Stage) and tx.init == owner.init:
         return owner
     takes_extras = isinstance(tx, optax.GradientTransformationExtraArgs)
-    return _Stock(optax.with_extra_args_support(tx), takes_extras)
+    return _OptaxAdapter(optax.with_extra_args_support(tx), takes_extras)
 
 
 def is_stock(stage: Stage) -> bool:
     """Whether `stage` adapts a transformation that is not jaxoptim's."""
-    return isinstance(stage, _Stock)
+    return isinstance(stage, _OptaxAdapter)
 
 
 def step(
     tx: optax.GradientTransformation, grads: Tree, state: Any, params: Tree, **extra: Any
 ) -> tuple[Tree, Any]:
-    """Returns the new `(params, state)`: `tx.update` and `optax.apply_updates`, by the fastest way.
+    """Takes one optimizer step, and returns the new `(params, state)`.
 
-    Under a `Rows` gradient it reads and writes only those rows, where the rule allows. Call it
-    inside `jax.jit` with params and state donated, so that both are updated in place. The jitted
-    function must take them in the order in which it returns them, because JAX pairs donated
-    buffers by position.
+    The result is the same as that of `tx.update` followed by `optax.apply_updates`, but it can be
+    faster. For a `Rows` gradient, only those rows are read and written, if the optimizer allows it.
+
+    Call it inside `jax.jit` and donate the params and the state, so that both are updated in place.
+    The jitted function must take them in the same order as it returns them, because JAX matches
+    donated buffers by position.
 
     Args:
         tx: Any optax transformation.
-        grads: A tree like `params`, whose leaves may be `Rows` or None.
-        state: What `tx.init` or the last step gave.
+        grads: A tree like `params`. Its leaves may be `Rows` or None.
+        state: The state from `tx.init` or from the last step.
         params: The parameters.
-        **extra: Passed on as to `tx.update`, such as `active=`, `weight=` or `value_fn=`.
+        **extra: Keywords for `tx.update`, such as `active=`, `weight=` or `value_fn=`.
     """
     stage = stage_of(tx)
-    if isinstance(stage, _Stock) and (_holds_ours(state) or not _needs_adapter(grads, extra)):
+    if isinstance(stage, _OptaxAdapter) and (
+        _has_jaxoptim_state(state) or not _needs_adapter(grads, extra)
+    ):
         stage.check_weight(state, extra)
         updates, state = stage.tx.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
     return stage.step(grads, state, params, **extra)
 
 
-def _holds_ours(state: Any) -> bool:
+def _has_jaxoptim_state(state: Any) -> bool:
     return any(map(is_ours, jax.tree.leaves(state, is_leaf=is_ours)))
 
 
-def _holds_wrapper(state: Any) -> bool:
+def _has_jaxoptim_wrapper(state: Any) -> bool:
     nodes = jax.tree.leaves(state, is_leaf=is_ours)
     return any(is_ours(node) and hasattr(node, "inner") for node in nodes)
 
@@ -77,22 +81,22 @@ def _needs_adapter(grads: Tree, extra: dict[str, Any]) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Stock(Stage):
-    """Gives `Rows`, None, `active=` and `proceed=` a meaning for stages that know none of them."""
+class _OptaxAdapter(Stage):
+    """Adds support for `Rows`, None, `active=` and `proceed=` to a plain optax transformation."""
 
     tx: optax.GradientTransformationExtraArgs
     takes_extras: bool
 
     def check_weight(self, state: Any, extra: dict[str, Any]) -> None:
-        """Raises if micro-batches would be gathered without their `weight`."""
+        """Raises if micro-batches would be accumulated without their `weight`."""
         if extra.get("weight") is None:
             return
-        if find_states(state, _STOCK_ACCUMULATORS):
+        if find_states(state, _OPTAX_ACCUMULATORS):
             raise ConfigError(
                 "optax.MultiSteps and optax.apply_every ignore weight=. Use "
-                "jaxoptim.accumulate(tx, every) in their place."
+                "jaxoptim.accumulate(tx, every) instead."
             )
-        if not self.takes_extras and _holds_wrapper(state):
+        if not self.takes_extras and _has_jaxoptim_wrapper(state):
             raise ConfigError(
                 "weight= cannot pass through a plain optax.GradientTransformation. Put "
                 "jaxoptim.accumulate outside it, or make it a GradientTransformationExtraArgs."
@@ -107,34 +111,37 @@ class _Stock(Stage):
         self.check_weight(state, extra)
         proceed = extra.get("proceed", True)
         gradients = pair_up(updates, params, extra.get("active"))
-        served, wrapped = served_names(state), _holds_wrapper(state)
-        grads = {name: _as_taken(gradient, name in served) for name, gradient in gradients.items()}
-        if _holds_ours(state):
+        served, wrapped = served_names(state), _has_jaxoptim_wrapper(state)
+        grads = {
+            name: _inner_gradient(gradient, name in served) for name, gradient in gradients.items()
+        }
+        if _has_jaxoptim_state(state):
             extra["active"] = {name: gradient.active for name, gradient in gradients.items()}
-        else:  # optax.lbfgs, for one, refuses keywords that it does not know.
+        else:  # Some transformations, such as optax.lbfgs, refuse unknown keywords.
             extra = {key: value for key, value in extra.items() if key not in STEERING}
         grads = with_leaves(updates if params is None else params, grads)
         updates, new_state = self.tx.update(grads, state, params, **extra)
 
         def gate(name: str, update: jax.Array) -> jax.Array:
-            # One of our wrappers may still owe an inactive parameter its earlier gradients.
+            # A jaxoptim wrapper may still apply earlier gradients to a parameter that is now
+            # inactive.
             active = True if wrapped else gradients[name].active
             return choose(both(proceed, active), update, no_update(update))
 
-        new_state = hold_stock(functools.partial(_moves, gradients), new_state, state)
+        new_state = hold_stock(functools.partial(_is_updated, gradients), new_state, state)
         return map_named(gate, updates), hold_unless(proceed, new_state, state)
 
 
-def _as_taken(gradient: Gradient, takes_rows: bool) -> Any:
-    """The gradient, zero if it is inactive, so that it cannot reach a stage's norm."""
+def _inner_gradient(gradient: Gradient, takes_rows: bool) -> Any:
+    """The gradient to pass on. It is zero if inactive, so that it does not affect any norm."""
     if takes_rows and isinstance(gradient.grad, Rows):
         values = gradient.grad.values
         return Rows(gradient.grad.indices, choose(gradient.active, values, jnp.zeros_like(values)))
     return gradient.dense()
 
 
-def _moves(gradients: dict[str, Gradient], path: str) -> Any:
-    """Whether a leaf of the state moves: with its parameter or, like a count, with any."""
+def _is_updated(gradients: dict[str, Gradient], path: str) -> Any:
+    """Whether a state leaf is updated: if its parameter is active or, for a count, if any is."""
     keys = path.split(".")
     endings = (".".join(keys[start:]) for start in range(len(keys)))
     if owner := next((gradients[end] for end in endings if end in gradients), None):

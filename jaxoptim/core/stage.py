@@ -1,4 +1,4 @@
-"""Transformations that know a faster way to the new parameters than `apply_updates`."""
+"""`Stage`: a transformation that can update parameters faster than `optax.apply_updates`."""
 
 import abc
 import copy
@@ -18,14 +18,14 @@ Method: TypeAlias = Callable[..., tuple[Tree, Any]]
 class Steering(TypedDict, total=False):
     """The extra arguments of `update` that only jaxoptim's stages read.
 
-    `value` and `weight` are not among them, as other stages may have a use for those names.
+    `value` and `weight` are not listed, because other transformations may use those names too.
 
     Attributes:
         active: The parameters that take part in this step.
-        proceed: If False, nothing moves but the schedules' counts.
-        clock: The step at which to read schedules, in place of the optimizer's own count.
-        adjust_rate: A function from the scheduled learning rate to the one to use.
-        flush: Whether this call ends a window of `accumulate` early.
+        proceed: If False, nothing changes except the counts of the schedules.
+        clock: The step at which to evaluate schedules, instead of the optimizer's own count.
+        adjust_rate: A function from the scheduled learning rate to the rate to use.
+        flush: Whether this call closes an accumulation window early.
     """
 
     active: Mask
@@ -39,10 +39,10 @@ STEERING = tuple(Steering.__annotations__)
 
 
 class Stage(abc.ABC):
-    """One of jaxoptim's transformations. Users see it as the optax pair of its bound methods.
+    """One of jaxoptim's transformations. Users see only its `init` and `update`, as in optax.
 
-    A wrapper keeps what it wraps as `inner`, and steers it through the extra arguments of
-    `Steering`, which optax's own wrappers pass on.
+    A wrapper stores the stage that it wraps as `inner`. It controls that stage with the extra
+    arguments in `Steering`, which optax's own wrappers also pass on.
     """
 
     @abc.abstractmethod
@@ -53,7 +53,7 @@ class Stage(abc.ABC):
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
-        """The updates and the new state, as optax's contract has it."""
+        """The updates and the new state, as for any optax transformation."""
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         """The new parameters and state. An override must give the same result as this."""
@@ -61,15 +61,15 @@ class Stage(abc.ABC):
         return optax.apply_updates(params, updates), state
 
     def as_optax(self) -> optax.GradientTransformationExtraArgs:
-        """This stage as a plain optax transformation, from which `stage_of` gets it back."""
+        """This stage as an optax transformation. `stage_of` is the inverse."""
         return optax.GradientTransformationExtraArgs(self.init, self.update)
 
     def parts(self) -> Sequence["Stage"]:
-        """The stages directly inside this one. Those inside a stock optax stage are hidden."""
+        """The stages directly inside this one. Those inside a plain optax stage are not visible."""
         return [inner] if (inner := getattr(self, "inner", None)) else []
 
     def with_parts(self, parts: Sequence["Stage"]) -> "Stage":
-        """A copy of this stage around other `parts`."""
+        """A copy of this stage that wraps other `parts`."""
         other = copy.copy(self)
         (vars(other)["inner"],) = parts
         return other
@@ -82,7 +82,7 @@ class Stage(abc.ABC):
 
 
 class Wrapper(Stage):
-    """A stage that acts only on what goes into `inner`, so both methods can pass straight on."""
+    """A stage that changes only the inputs of `inner`. One method serves `update` and `step`."""
 
     inner: Stage
 

@@ -1,7 +1,7 @@
-"""Views: the pieces that `per_layer` cuts a leaf into, each a parameter with a name of its own.
+"""Views: the pieces into which `per_layer` splits a leaf. Each is a parameter with its own name.
 
-The views of `layers.kernel` are `layers.kernel.#0`, `layers.kernel.#1` and so on. A view may be
-cut again, as a layer is into its experts: `layers.kernel.#0.#5`.
+The views of `layers.kernel` are `layers.kernel.#0`, `layers.kernel.#1` and so on. A view can be
+split again, for example a layer into its experts: `layers.kernel.#0.#5`.
 """
 
 import collections
@@ -17,7 +17,7 @@ from jaxoptim.core.names import Tree
 from jaxoptim.core.sharding import explicit_sharding, resharded
 
 Index: TypeAlias = tuple[int | range, ...]
-"""Where a piece lies in an array, with an entry for each axis. A number takes its axis away."""
+"""The position of a piece in an array, with one entry for each axis. An int removes its axis."""
 
 MARK = "#"
 _Value = TypeVar("_Value")
@@ -31,7 +31,7 @@ class ViewsState(NamedTuple):
 
 
 def index_text(index: Index) -> str:
-    """An index as NumPy spells it, such as "3,0:16"."""
+    """An index in NumPy's notation, such as "3,0:16"."""
     return ",".join(f"{at.start}:{at.stop}" if isinstance(at, range) else str(at) for at in index)
 
 
@@ -42,7 +42,7 @@ def parse_index(text: str) -> Index:
 
 
 def as_slices(index: Index) -> tuple[int | slice, ...]:
-    """`index` in the form that arrays take."""
+    """Converts `index` to the form that indexes an array."""
     return tuple(slice(at.start, at.stop) if isinstance(at, range) else at for at in index)
 
 
@@ -58,12 +58,12 @@ def piece_at(array: Any, index: Index) -> jax.Array:
 
 
 def parent_of(view: str) -> str:
-    """The leaf or view that `view` was cut from."""
+    """The name of the leaf or view that `view` is a piece of."""
     return view.rpartition(f".{MARK}")[0]
 
 
 def leaf_of(name: str) -> str:
-    """The leaf that holds a view. Any other name is its own."""
+    """The name of the leaf that contains a view. Other names are returned unchanged."""
     return name.partition(f".{MARK}")[0]
 
 
@@ -78,7 +78,7 @@ def views_in(state: Tree) -> dict[str, Index]:
 
 
 def by_parent(views: Mapping[str, Index]) -> dict[str, dict[str, Index]]:
-    """The views of each leaf or view that is cut."""
+    """Groups the views by their parent."""
     children = collections.defaultdict[str, dict[str, Index]](dict)
     for name, index in views.items():
         children[parent_of(name)][name] = index
@@ -97,7 +97,7 @@ def with_parents(names: set[str], state: Tree) -> set[str]:
 def with_views(
     values: Mapping[str, _Value], state: Tree, take: Callable[[_Value, Index], _Value]
 ) -> dict[str, _Value]:
-    """`values` by leaf, and `take(the parent's value, index)` for each view of those leaves."""
+    """Adds `take(parent's value, index)` to `values` for each view of the leaves in it."""
     values = dict(values)
     for name, index in views_in(state).items():
         if parent_of(name) in values:
@@ -106,7 +106,7 @@ def with_views(
 
 
 def as_leaves(values: Mapping[str, Any], current: Mapping[str, Any], state: Tree) -> dict[str, Any]:
-    """`values`, with each leaf that has views among them. `current` has all leaves and views."""
+    """Adds to `values` each leaf that has a view in it. Other views come from `current`."""
     values = dict(values)
     for parent, views in reversed(by_parent(views_in(state)).items()):
         if not values.keys().isdisjoint(views):
@@ -118,7 +118,7 @@ def as_leaves(values: Mapping[str, Any], current: Mapping[str, Any], state: Tree
 
 
 def joined(pieces: Sequence[Any], axis: int, like: Any) -> jax.Array:
-    """The array like `like` that was cut into `pieces` along `axis`."""
+    """Joins `pieces` along `axis`, into an array with the rank and sharding of `like`."""
     sharding = explicit_sharding(like)
     if jnp.ndim(pieces[0]) < jnp.ndim(like):
         return resharded(jnp.stack(pieces, axis), sharding)
@@ -127,7 +127,7 @@ def joined(pieces: Sequence[Any], axis: int, like: Any) -> jax.Array:
 
 
 def whole_along(axis: int, sharding: NamedSharding | None) -> NamedSharding | None:
-    """`sharding` without `axis`. On an explicit mesh, a sharded axis cannot be cut or joined."""
+    """`sharding` with `axis` replicated. An explicit mesh cannot split or join a sharded axis."""
     if sharding is None:
         return None
     spec = (None if at == axis else names for at, names in enumerate(sharding.spec))
@@ -135,7 +135,7 @@ def whole_along(axis: int, sharding: NamedSharding | None) -> NamedSharding | No
 
 
 def sharding_at(sharding: Any, index: Index) -> Any:
-    """The sharding of a piece: that of its array, on each axis that it has and that divides."""
+    """The sharding of a piece: its array's, on the remaining axes that still divide evenly."""
     if not isinstance(sharding, NamedSharding):
         return sharding
 

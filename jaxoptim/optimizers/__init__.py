@@ -1,4 +1,4 @@
-"""The update rules, one family a file. Importing a file registers its optimizers."""
+"""The update rules, one family in each file. Importing a file registers its optimizers."""
 
 from typing import Any
 
@@ -36,14 +36,19 @@ from jaxoptim.optimizers import (  # noqa: F401
 def optimizer(
     name: str, /, source: str = "torch", **arguments: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """An optimizer by its source's name, with its source's arguments and defaults.
+    """Builds an optimizer by name, with the arguments and defaults that it has in its source.
 
         jaxoptim.optimizer("AdamW", lr=3e-4, betas=(0.9, 0.95))
 
-    `jaxoptim list` shows the sources, such as torch, timm and cerebras, and
-    `jaxoptim.extend.register` adds more.
+    Args:
+        name: The name of the optimizer's class in its source.
+        source: The package that it comes from, such as "torch", "timm" or "cerebras". The command
+            `jaxoptim list` shows all sources, and `jaxoptim.extend.register` adds more.
+        **arguments: The arguments of the source's class. Any real-valued argument may be a
+            schedule. `foreach`, `fused`, `capturable` and `differentiable` are accepted and have no
+            effect. `mask` and `layout` work as in jaxoptim's own functions, such as `adafactor`.
 
-    Any real-valued argument may be a schedule. `foreach`, `fused`, `capturable` and
-    `differentiable` are accepted and change nothing. `mask` and `layout` work as in the factories.
+    Raises:
+        ConfigError: The name or an argument is unknown, or a value is invalid.
     """
     return OPTIMIZERS.find(name, source).build(arguments)

@@ -28,7 +28,7 @@ class Adadelta(Rule):
         g, u, rho, eps = leaf.grad, leaf.slots["acc_delta"], self.rho, self.eps
         v = leaf.store("square_avg", rho * leaf.slots["square_avg"] + (1 - rho) * g * g)
         u = leaf.store("acc_delta", rho * u + (1 - rho) * g * g * ((u + eps) / (v + eps)))
-        # (old u + ε)/(v + ε) again, from the new u alone, so that XLA need not keep the old one.
+        # Computes (old u + ε)/(v + ε) from the new u, so that XLA does not have to keep the old u.
         weight = jnp.maximum(rho * (v + eps) + (1 - rho) * g * g, jnp.finfo(g.dtype).tiny)
         return -self.learning_rate * g * jnp.sqrt((u + rho * eps) / weight)
 
@@ -51,7 +51,7 @@ def adadelta(
         u ← ρu + (1 − ρ)Δ²
         θ ← θ − η·Δ
 
-    `optax.adadelta` computes the same.
+    `optax.adadelta` computes the same update.
     """
     rule = Adadelta(
         learning_rate=learning_rate, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize

@@ -20,7 +20,7 @@ from jaxoptim.core.rule import Coefficients, Leaf, Rule, Slots
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Factored(Rule):
-    """What both Adafactors share: a second moment kept as row and column means."""
+    """The base of the Adafactor rules. It stores the second moment as row and column means."""
 
     elementwise: ClassVar[bool] = False
     reads_axes: ClassVar[bool] = True
@@ -42,7 +42,7 @@ class Factored(Rule):
     def factors(
         self, leaf: Leaf, squares: jax.Array, weight: jax.Array, floor: Any
     ) -> list[jax.Array]:
-        """The factors of the moving average of `squares`: two, over torch's last axes, or one."""
+        """Updates the moving average of `squares`. Returns two factors, or one for a vector."""
         if len(leaf.axes) < 2:
             return [leaf.store("variance", lerp(leaf.slots["variance"], squares, weight))]
         *_, down, across = leaf.axes
@@ -90,7 +90,7 @@ class CerebrasAdafactor(Factored):
         return -self.learning_rate * self.scale(leaf) * change
 
     def direction(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        # Each factor gets its own root: where both are near ε, their product is below float32.
+        # Take the root of each factor separately: if both are near ε, their product underflows.
         factors = self.factors(leaf, leaf.grad * leaf.grad + self.eps, k["weight"], 0.0)
         u = leaf.grad * math.prod(map(jax.lax.rsqrt, factors))
         return u / self.clipping(u)
@@ -112,7 +112,7 @@ def adafactor(
     mask: Mask = None,
     layout: Layout = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.Adafactor`: after Shazeer and Stern (2018).
+    """`torch.optim.Adafactor`, based on Shazeer and Stern (2018).
 
         R, C ← moving averages of g²'s row and column means, with weight t^beta2_decay
         v = R·C / max(mean R, ε), or the moving average of g² for a vector
@@ -120,9 +120,12 @@ def adafactor(
         α = min(η, 1/√t)·max(min_scale, rms θ)
         θ ← (1 − ηλ)·θ − α·u / max(1, rms u / clipping_threshold)
 
-    ε defaults to the machine epsilon of the arithmetic. Rows and columns are the last two axes of
-    torch's layout, which `layout` locates: by default a leaf named `kernel` is in Flax's.
-    `optax.adafactor` factors the two largest axes, only of large tensors, and does not cap η.
+    ε defaults to the machine epsilon of the dtype used for the update. Rows and columns are the
+    last two axes in torch's layout. `layout` says how your weights are stored. By default, a leaf
+    named `kernel` has Flax's layout.
+
+    `optax.adafactor` factors the two largest axes, factors only large tensors, and does not limit
+    η.
     """
     rule = Adafactor(
         learning_rate=learning_rate,

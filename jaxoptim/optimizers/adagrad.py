@@ -55,7 +55,7 @@ def adagrad(
         s ← s + g²
         θ ← θ − η/(1 + (t − 1)·lr_decay) · g/(√s + ε)
 
-    `optax.adagrad` starts s at 0.1 and puts ε under the root. Gradients may be `Rows`.
+    `optax.adagrad` starts s at 0.1 and puts ε under the square root. Here, gradients may be `Rows`.
     """
     rule = Adagrad(
         learning_rate=learning_rate,

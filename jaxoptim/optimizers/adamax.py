@@ -46,14 +46,14 @@ def adamax(
     maximize: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.Adamax`: Adam under the infinity norm, from Kingma and Ba (2015).
+    """`torch.optim.Adamax`: Adam with the infinity norm, from Kingma and Ba (2015).
 
         g ← g + λθ
         m ← β₁m + (1 − β₁)g
         u ← max(β₂u, |g| + ε)
         θ ← θ − η·m / ((1 − β₁ᵗ)·u)
 
-    `optax.adamax` has no weight decay, and that of `optax.adamaxw` is decoupled.
+    `optax.adamax` has no weight decay, and `optax.adamaxw` has decoupled weight decay.
     """
     rule = Adamax(
         learning_rate=learning_rate,

@@ -23,7 +23,7 @@ class ASGD(Rule):
     lambd: Real
     alpha: Real
     t0: Annotated[Any, hyper(allow_inf=True)]
-    initial_rate: NonNegative | None = None  # η₁, where it is not the learning rate.
+    initial_rate: NonNegative | None = None  # η₁, if it differs from the learning rate.
 
     def slots(self) -> Mapping[str, Any]:
         return {"ax": 0.0}
@@ -32,7 +32,7 @@ class ASGD(Rule):
         return {"eta": 0.0, "mu": 1.0}
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
-        # Each step uses the η and μ that the step before it computed.
+        # Each step uses the η and μ that the previous step computed.
         growth = elementary.log1p(self.lambd * self.learning_rate * as_float(t))
         first = self.learning_rate if self.initial_rate is None else self.initial_rate
         return {
@@ -44,7 +44,7 @@ class ASGD(Rule):
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         update = -k["rate"] * (leaf.grad + self.lambd * leaf.param)
-        # The very expression that becomes the new θ, so that XLA need not keep the old one.
+        # Use exactly the expression for the new θ, so that XLA does not have to keep the old θ.
         moved = leaf.param + choose(leaf.active, update, no_update(update))
         leaf.store("ax", lerp(leaf.slots["ax"], moved, k["weight"]))
         return update
@@ -70,7 +70,7 @@ def asgd(
         θ ← θ − ηₜ·(g + lambd·θ)          η₁ = η, ηₜ₊₁ = η/(1 + lambd·η·t)^α
         θ̄ ← θ̄ + μₜ·(θ − θ̄)               μ₁ = 1, μₜ₊₁ = 1/max(1, t − t₀)
 
-    optax has no namesake.
+    optax does not have this optimizer.
     """
     rule = ASGD(
         learning_rate=learning_rate,

@@ -1,4 +1,4 @@
-"""The Adams that BERT was trained with, whose weight decay follows the size of the step."""
+"""The Adam variants that BERT was trained with. Their weight decay scales with the step size."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -39,7 +39,7 @@ class FusedAdam(Adam):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertAdam(FusedAdam):
-    """No bias correction. Each tensor is clipped on its own, and warms up on its own count."""
+    """No bias correction. Each tensor is clipped separately, and warms up by its own step count."""
 
     name: ClassVar[str] = "bert_adam"
     elementwise: ClassVar[bool] = False
@@ -48,7 +48,7 @@ class BertAdam(FusedAdam):
     peak_rate: Any = None
 
     def at(self, count: jax.Array, /, *args: Any, **extra: Any) -> Self:
-        # `learning_rate` is what gets reported: the rate of a parameter that missed no update.
+        # `learning_rate` is only reported. It is the rate of a parameter that missed no update.
         now = super().at(count, *args, **extra)
         peak = now.learning_rate
         return now.replace(learning_rate=peak * now.warmup, peak_rate=peak, warmup=self.warmup)
@@ -82,16 +82,20 @@ def bert_adam(
     cycles: float | None = None,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """pytorch-pretrained-bert's `BertAdam`: Devlin et al. (2019). With the m and v of `adam`:
+    """pytorch-pretrained-bert's `BertAdam`: Devlin et al. (2019). With m and v as in `adam`:
 
         g ← g·min(1, max_grad_norm/(‖g‖ + 1e-6))          for each tensor, if max_grad_norm > 0
         θ ← θ − η·s(t − 1)·(m/(√v + ε) + λθ)
 
-    There is no bias correction, and t counts the parameter's own updates. s is 1 unless `t_total`
-    is given. Then it climbs from 0 over the share `warmup` of those steps, and goes on as
-    `schedule` says: "warmup_linear", "warmup_constant", "warmup_cosine", "none", or in `cycles`
-    restarts, "warmup_cosine_hard_restarts" or "warmup_cosine_warmup_restarts". `schedule` may also
-    be s itself. optax has no namesake.
+    There is no bias correction, and t counts the updates of each parameter separately.
+
+    s is a built-in schedule. It is 1 unless you pass `t_total`. With `t_total`, it rises from 0
+    during the first `warmup · t_total` steps, and then follows `schedule`:
+
+    - "warmup_linear", "warmup_constant", "warmup_cosine" or "none";
+    - "warmup_cosine_hard_restarts" or "warmup_cosine_warmup_restarts", with `cycles` cycles.
+
+    You can also pass the function s itself as `schedule`. optax does not have this optimizer.
     """
     rule = BertAdam(
         learning_rate=learning_rate,
@@ -110,7 +114,7 @@ def _warmup(schedule: Any, warmup: float, t_total: float, cycles: Any) -> Callab
     t_total = checked("BertAdam", "t_total", t_total, Number)
     if callable(schedule):
         if (warmup, t_total) != (-1, -1):
-            complaint = "is a function, so it takes the place of warmup and t_total. Leave them out"
+            complaint = "is a function, so it replaces warmup and t_total. Leave them out"
             raise FieldError("BertAdam", "schedule", complaint)
         return schedule
     names = (*get_args(Shape), "none")
@@ -147,12 +151,12 @@ def fused_adam(
     max_grad_norm: float = 0.0,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """apex's `FusedAdam` of 2019. With the m, v, c₁ and c₂ of `adam`:
+    """apex's `FusedAdam`, in its version of 2019. With m, v, c₁ and c₂ as in `adam`:
 
         g ← g·min(1, max_grad_norm/(‖g‖ + 1e-6))          over all tensors, if max_grad_norm > 0
         θ ← θ − η·k·(m/(√v + ε) + λθ)          k = √c₂/c₁, or 1 without `bias_correction`
 
-    `eps_inside_sqrt` divides by √(v + ε) instead. optax has no namesake.
+    With `eps_inside_sqrt`, the denominator is √(v + ε). optax does not have this optimizer.
     """
     try:
         rule = FusedAdam(

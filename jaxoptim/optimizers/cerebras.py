@@ -1,4 +1,4 @@
-"""Cerebras' optimizers, where they are variants of torch's. Lamb and Lion have their own files."""
+"""Cerebras' variants of torch's optimizers. Lamb and Lion have their own files."""
 
 from functools import partial
 
@@ -22,7 +22,7 @@ variant(
     "cerebras",
     "Adadelta",
     Adadelta,
-    "Cerebras' `Adadelta`: `jaxoptim.adadelta`.",
+    "Cerebras' `Adadelta`: the same as `jaxoptim.adadelta`.",
     {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **_COMMON},
 )
 variant(
@@ -35,9 +35,9 @@ variant(
         u = g/√(R·C / mean R)
         θ ← θ − η·max(ε₂, rms θ)·(u / max(1, rms u) + λθ)
 
-    The factor max(ε₂, rms θ) is 1 without `scale_parameter`. torch's caps η at 1/√t and leaves
-    that factor out of the decay. `optax.adafactor` factors only large tensors, and its decay
-    ignores η.
+    The factor max(ε₂, rms θ) is 1 without `scale_parameter`. torch's Adafactor limits η to 1/√t,
+    and does not apply that factor to the weight decay. `optax.adafactor` factors only large
+    tensors, and its weight decay does not depend on η.
     """,
     {
         "lr": REQUIRED,
@@ -66,7 +66,7 @@ variant(
 
         θ ← θ − η·(√c₂/c₁)·m/(√v + ε)
 
-    That is the ε of torch and of `optax.adam` divided by √c₂.
+    This equals the update of torch and of `optax.adam` with ε/√c₂ as their ε.
     """,
     {**_ADAM, "amsgrad": False},
 )
@@ -74,7 +74,7 @@ variant(
     "cerebras",
     "AdamW",
     partial(Adam, eps_before_correction=True, decoupled_weight_decay=True),
-    """Cerebras' `AdamW`: its `Adam` with decoupled decay, which defaults to 0.
+    """Cerebras' `AdamW`: its `Adam` with decoupled weight decay, which defaults to 0.
 
         θ ← (1 − ηλ)·θ − η·k·m/(√v + ε)          k = √c₂/c₁, or 1 without `correct_bias`
 
@@ -93,9 +93,10 @@ variant(
     "cerebras",
     "ASGD",
     ASGD,
-    """Cerebras' `ASGD`: `jaxoptim.asgd`.
+    """Cerebras' `ASGD`: the same as `jaxoptim.asgd`.
 
-    Under a scheduler its first step still has the constructor's rate: give that as `initial_lr`.
+    With a scheduler, its first step still uses the learning rate given to the constructor. Pass
+    that rate as `initial_lr`.
     """,
     {"lr": 1e-2, "lambd": 1e-4, "alpha": 0.75, "t0": 1e6, **_COMMON, "initial_lr": None},
 )
@@ -120,7 +121,7 @@ variant(
     "cerebras",
     "RMSprop",
     RMSprop,
-    "Cerebras' `RMSprop`: `jaxoptim.rmsprop`.",
+    "Cerebras' `RMSprop`: the same as `jaxoptim.rmsprop`.",
     {
         "lr": 1e-2,
         "alpha": 0.99,
@@ -137,8 +138,8 @@ variant(
     Rprop,
     """Cerebras' `Rprop`: `jaxoptim.rprop` with η = 1e-3.
 
-    Its step sizes start at the constructor's rate whatever a scheduler says: give that as
-    `initial_lr`.
+    Its step sizes start at the learning rate given to the constructor, even with a scheduler. Pass
+    that rate as `initial_lr`.
     """,
     {"lr": 1e-3, "etas": (0.5, 1.2), "step_sizes": (1e-6, 50.0), "initial_lr": None},
     etas=("eta_minus", "eta_plus"),

@@ -1,4 +1,4 @@
-"""Emmental's own optimizer. Its other eleven are torch's."""
+"""Emmental's own optimizer. The other eleven that it offers come from torch."""
 
 from functools import partial
 
@@ -13,7 +13,8 @@ variant(
 
         θ ← θ − η·(m/(√v + ε) + λθ)
 
-    Unlike pytorch-pretrained-bert's, it neither clips nor warms up. optax has no namesake.
+    Unlike the `BertAdam` of pytorch-pretrained-bert, it has no clipping and no warm-up. optax does
+    not have this optimizer.
     """,
     {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01},
 )

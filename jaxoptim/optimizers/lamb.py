@@ -53,13 +53,13 @@ def lamb(
     adam: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Cerebras' `Lamb`: You et al. (2020). With the m and v of `adam`:
+    """Cerebras' `Lamb`: You et al. (2020). With m and v as in `adam`:
 
         u = m/(√v + ε) + λθ
         r = min(‖θ‖, 10)/‖u‖, or 1 if either norm is 0 or `adam` is set
         θ ← θ − η·r·u
 
-    `optax.lamb` corrects m and v for their bias, and does not cap ‖θ‖.
+    `optax.lamb` applies bias correction to m and v, and does not limit ‖θ‖.
     """
     rule = Lamb(
         learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay, adam=adam

@@ -60,7 +60,7 @@ def nadam(
     maximize: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.NAdam`: Dozat (2016). With m, v, c₂ and the weight decay of `adam`:
+    """`torch.optim.NAdam`: Dozat (2016). With m, v, c₂ and weight decay as in `adam`:
 
         μₜ = β₁·(1 − ½·0.96^(t·momentum_decay))          Πₜ = μ₁⋯μₜ
         θ ← θ − η·((1 − μₜ)·g/(1 − Πₜ) + μₜ₊₁·m/(1 − Πₜ₊₁)) / (√(v/c₂) + ε)

@@ -40,8 +40,8 @@ class RAdam(Moments):
     name: ClassVar[str] = "radam"
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
-        # ρ is a small difference of two large numbers, which float32 gets wrong by 0.4 at
-        # β₂ = 0.9999. With a = −log β₂ it equals t·h(ta) + 1 − h(a), where nothing cancels.
+        # ρ is a small difference of two large numbers. At β₂ = 0.9999, its error in float32 is 0.4.
+        # With a = −log β₂, ρ equals t·h(ta) + 1 − h(a), which has no cancellation.
         a, steps = -as_float(log(self.b2)), as_float(t)
         rho = steps * _h(steps * a) + (1 - _h(a))
         return self.rectify(rho, bias_correction(self.b2, t), t)
@@ -64,9 +64,9 @@ class RAdam(Moments):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoundedRAdam(RAdam):
-    """For float32 parameters, ρ = ρ∞ − 2t·β₂ᵗ/c₂ with the rounding errors that the source makes.
+    """Computes ρ = ρ∞ − 2t·β₂ᵗ/c₂ with the source's rounding errors, for float32 parameters.
 
-    They are part of a run: at β₂ = 0.999 the first rectified step is off by up to 0.6%.
+    These errors affect the run: at β₂ = 0.999, they change the first rectified step by up to 0.6%.
     """
 
     rounds_limit: Flag  # Whether ρ∞ too is computed from β₂ in float32.
@@ -74,7 +74,7 @@ class RoundedRAdam(RAdam):
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         b2 = float(np.float32(self.b2)) if is_constant(self.b2) else self.b2
         limit = jnp.float32(2 / (1 - (b2 if self.rounds_limit else self.b2)) - 1)
-        # By way of c₂, β₂ᵗ is correctly rounded whatever the device's `pow` does.
+        # Computing β₂ᵗ from c₂ rounds it correctly, even if the device's `pow` is inexact.
         power = once({"power": jnp.float32(1 - bias_correction(b2, t))})["power"]
         rounded = self.rectify(limit - 2 * jnp.float32(t) * power / (1 - power), 1 - power, t)
         return {**super().coefficients(t, scalars), **{f"{k}32": rounded[k] for k in rounded}}
@@ -101,14 +101,14 @@ def radam(
     maximize: bool = False,
     mask: Mask = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.RAdam`: Liu et al. (2020). With m, v, c₁, c₂ and the weight decay of `adam`:
+    """`torch.optim.RAdam`: Liu et al. (2020). With m, v, c₁, c₂ and weight decay as in `adam`:
 
         ρ∞ = 2/(1 − β₂) − 1          ρ = ρ∞ − 2t·β₂ᵗ/c₂
         r² = (ρ − 4)(ρ − 2)·ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)·ρ)
         θ ← θ − η·(m/c₁)·r·√c₂/(√v + ε) once ρ > 5, and θ − η·m/c₁ before
 
-    `optax.radam` adds ε after the bias correction, and in float32 it starts to rectify at the
-    wrong step from β₂ = 0.9995 up.
+    `optax.radam` adds ε after the bias correction. In float32 and with β₂ ≥ 0.9995, it also starts
+    to rectify at the wrong step.
     """
     rule = RAdam(
         learning_rate=learning_rate,

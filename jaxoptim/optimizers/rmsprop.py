@@ -57,7 +57,7 @@ class RMSprop(Rule):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RMSpropTF(RMSprop):
-    """TensorFlow 1's: v starts from 1, ε is under the root, and η may go into the momentum."""
+    """TensorFlow 1's RMSprop: v starts at 1, ε is under the root, and b may include η."""
 
     name: ClassVar[str] = "rmsprop_tf"
     lr_in_momentum: Flag = False
@@ -93,7 +93,7 @@ def rmsprop(
         b ← μb + g/(√(v − ḡ²) + ε)
         θ ← θ − η·b
 
-    `optax.rmsprop` has α = 0.9, puts ε under the root, and applies η before the momentum.
+    `optax.rmsprop` has α = 0.9, puts ε under the square root, and applies η before the momentum.
     """
     rule = RMSprop(
         learning_rate=learning_rate,

@@ -21,7 +21,7 @@ class Rprop(Rule):
     eta_plus: Annotated[Any, hyper(gt=1)]
     min_step_size: Real
     max_step_size: Annotated[Any, hyper(allow_inf=True)]
-    initial_rate: NonNegative | None = None  # Where s starts, if not at the learning rate.
+    initial_rate: NonNegative | None = None  # The first s, if it is not the learning rate.
 
     def slots(self) -> Mapping[str, Any]:
         return {"prev": 0.0, "step_size": 0.0}
@@ -30,7 +30,7 @@ class Rprop(Rule):
         return {"first": t == 1}
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        # Two signs, because XLA flushes the product of two tiny gradients to zero.
+        # Multiply the signs, because XLA flushes the product of two tiny gradients to zero.
         agreement = jnp.sign(leaf.grad) * jnp.sign(leaf.slots["prev"])
         start = self.learning_rate if self.initial_rate is None else self.initial_rate
         size = jnp.where(k["first"], start, leaf.slots["step_size"])
@@ -62,8 +62,8 @@ def rprop(
         s ← clip(s·η₋) and g ← 0 where it flipped
         θ ← θ − s·sign(g)
 
-    The learning rate is only where s starts, so a schedule counts at a parameter's first step
-    alone. `optax.rprop` applies each step one update late.
+    The learning rate is only the initial value of s, so a schedule affects only the first step of
+    each parameter. `optax.rprop` applies each step one update later.
     """
     rule = Rprop(
         learning_rate=learning_rate,

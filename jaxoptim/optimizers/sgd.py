@@ -33,11 +33,12 @@ class SGD(Rule):
         return {} if is_zero(self.momentum) else {"momentum_buffer": 0.0}
 
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
-        # The first gradient to reach the buffer is not dampened, so `step` counts only those.
-        alike = self.dampens_first or is_zero(self.dampening)
+        # The first gradient added to the buffer is not dampened. So `step` counts only the steps
+        # that update the buffer.
+        same_gain = self.dampens_first or is_zero(self.dampening)
         return {
             "step": choose(self.momentum != 0, t, scalars["step"]),
-            "gain": choose(alike or t > 1, 1 - self.dampening, 1.0),
+            "gain": choose(same_gain or t > 1, 1 - self.dampening, 1.0),
         }
 
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
@@ -71,8 +72,8 @@ def sgd(
         b ← μb + (1 − dampening)·g, but b ← g at the first step
         θ ← θ − η·b, or θ − η·(g + μb) with `nesterov`
 
-    `optax.sgd` has neither dampening nor weight decay. Gradients may be `Rows`: without momentum
-    only those rows move, and with it the whole table does, as in torch.
+    `optax.sgd` has neither dampening nor weight decay. Here, gradients may be `Rows`. As in torch,
+    only those rows change if there is no momentum. With momentum, the whole table changes.
     """
     rule = SGD(
         learning_rate=learning_rate,

@@ -24,7 +24,7 @@ variant(
 
         θ ← θ − η·(√c₂/c₁)·m/(√v + ε)
 
-    That is the ε of torch and of `optax.adam` divided by √c₂.
+    This equals the update of torch and of `optax.adam` with ε/√c₂ as their ε.
     """,
     _ADAM,
 )
@@ -40,10 +40,11 @@ variant(
     "slm_lab",
     "RAdam",
     partial(RoundedRAdam, rounds_limit=False, decoupled_weight_decay=True),
-    """SLM-Lab's `RAdam`: `jaxoptim.radam` with decoupled decay.
+    """SLM-Lab's `RAdam`: `jaxoptim.radam` with decoupled weight decay.
 
-    For float32 parameters ρ is rounded as in the original, which at β₂ = 0.9999 starts to rectify
-    at step 2 instead of 6. `optax.radam` has no decay, and adds ε after the bias correction.
+    For float32 parameters, ρ is rounded as in SLM-Lab. At β₂ = 0.9999, rectification therefore
+    starts at step 2 instead of 6. `optax.radam` has no weight decay, and adds ε after the bias
+    correction.
     """,
     _ADAM,
 )
@@ -54,9 +55,9 @@ def slm_lookahead(
 ) -> optax.GradientTransformationExtraArgs:
     """SLM-Lab's `Lookahead`: `jaxoptim.lookahead` around the optimizer that `optimizer` names.
 
-    That is one of SLM-Lab's, or else one of torch's, and it gets the other arguments. Give its own
-    `alpha` (RMSprop and ASGD have one) as `inner_alpha`. `optax.lookahead` needs its own container
-    for the parameters.
+    The name is looked up in SLM-Lab's optimizers first, and then in torch's. That optimizer
+    receives the other arguments. If it has its own `alpha`, as RMSprop and ASGD do, pass it as
+    `inner_alpha`. Unlike `optax.lookahead`, this needs no special container for the parameters.
     """
     if "inner_alpha" in arguments:
         arguments["alpha"] = arguments.pop("inner_alpha")
@@ -74,7 +75,7 @@ def _inner_entry(name: str) -> Entry:
 
 
 class _LookaheadEntry(Entry):
-    """Its spelling lists the default inner optimizer's arguments, but it takes any other's too."""
+    """Lists the arguments of the default inner optimizer, but accepts those of any other."""
 
     def default(self, argument: str) -> Any:
         inner = _inner_entry(super().default("optimizer"))

@@ -63,8 +63,8 @@ def rowwise_adagrad(
         s ← s + the row's mean of g²
         θ ← θ − η/(1 + (t − 1)·lr_decay) · g/(√s + ε)
 
-    Rows are those of torch's layout, which `layout` locates. Without weight decay, gradients may be
-    `Rows`. optax has no namesake.
+    The rows are those of torch's layout; `layout` says how your weights are stored. Without weight
+    decay, gradients may be `Rows`. optax does not have this optimizer.
     """
     rule = RowWiseAdagrad(
         learning_rate=learning_rate,

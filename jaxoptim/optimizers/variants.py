@@ -1,4 +1,4 @@
-"""Registers a rule under another source's name, spelling and defaults."""
+"""Registers an existing rule with another source's name, argument names and defaults."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -26,18 +26,18 @@ def variant(
     around: Callable[[Any], Any] = lambda tx: tx,
     **renamed: str | tuple[str, ...],
 ) -> None:
-    """Enters `rule` in the registry.
+    """Adds a variant of `rule` to the registry.
 
     Args:
-        source: The stack that has this optimizer.
+        source: The source that has this optimizer.
         name: The source's name for it.
         rule: The rule's class, or a `functools.partial` that sets its options.
-        doc: The formula, and how it differs from torch's and optax's.
-        defaults: The source's arguments with their defaults, which may be `REQUIRED`. `layout`
-            goes to `lift`, and so does the `mask` that comes with `weight_decay`.
-        fixed: Arguments that the source takes, but with one value only.
-        torch_class: The dotted path of the source's class, if the bridge has no copy of it.
-        around: Wraps the transformation.
+        doc: The docstring: the formula, and how it differs from torch's and optax's.
+        defaults: The source's arguments with their defaults, which may be `REQUIRED`. `layout` is
+            passed to `lift`. A variant with `weight_decay` also accepts `mask`.
+        fixed: Arguments that the source accepts with only one value.
+        torch_class: The dotted path of the source's class, if the bridge has no reference for it.
+        around: A function that wraps the transformation.
         **renamed: The rule's names for the source's arguments, where they differ.
     """
     spelling: dict[str, Any] = {key: (_SPELLING | renamed).get(key, key) for key in defaults}

@@ -1,1 +1,1 @@
-"""A whole optimization set-up as plain data, and the one builder for it."""
+"""`Recipe`: all optimization settings as plain data, and the code that builds `tx` from them."""

@@ -1,4 +1,4 @@
-"""What a config says about the training loop. `jaxoptim.learn` reads it."""
+"""The settings of the training loop that a config gives. `jaxoptim.learn` reads them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -31,11 +31,11 @@ class TaskScheduler(Data, kind="task_scheduler"):
     """The order in which `learn` takes batches from several loaders, as Emmental defines it.
 
     Attributes:
-        order: "sequential" finishes one loader before the next. "round_robin" shuffles the
-            loaders' turns in each epoch. "mixed" puts one batch of each loader into every step,
-            until the shortest loader ends.
+        order: "sequential" finishes one loader before it starts the next. "round_robin" lets the
+            loaders take turns, in an order that is shuffled in each epoch. "mixed" uses one batch
+            from each loader in every step, until the shortest loader ends.
         fillup: Whether shorter loaders start again, to give as many batches as the longest.
-        n_batches: The batches an epoch for some loaders, by name. "mixed" ignores it.
+        n_batches: Maps names of loaders to their number of batches per epoch. "mixed" ignores it.
     """
 
     order: Literal["sequential", "round_robin", "mixed"] = "round_robin"
@@ -45,26 +45,26 @@ class TaskScheduler(Data, kind="task_scheduler"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loop(Data, kind="loop"):
-    """The defaults of `learn`. Its keywords come before these.
+    """Defaults for `learn`. Keywords that are passed to `learn` override them.
 
     Attributes:
         task_scheduler: The order of the batches of several loaders.
-        seed: Seeds "round_robin", and the random streams of a Linen model.
-        train_splits: The values of a loader's `split` attribute that are trained on, or all.
-        other_splits: The names of loaders that are not trained on.
+        seed: The seed for "round_robin" and for the random streams of a Linen model.
+        train_splits: Train only on loaders whose `split` attribute is one of these. None means all.
+        other_splits: The names of loaders that are not used for training.
         compute_dtype: The dtype for mixed precision.
-        log_every: The time between logs, in `log_unit`. By default each epoch ends with one.
-        log_unit: What `log_every` and `runway` count.
+        log_every: The interval between logs, in `log_unit`. By default, each epoch ends with a log.
+        log_unit: The unit of `log_every` and `runway`.
         evaluate_at_end: Whether the last step is evaluated even if no log is due.
         online_eval: Whether the config asks for scores of the training batches.
-        metric: The figure that `reduce_on_plateau` reads.
-        best: Figures with their modes. The best run by the first one is the result.
+        metric: The name of the metric that `reduce_on_plateau` reads.
+        best: Names of metrics, each with its mode. `learn` returns the best run by the first one.
         checkpointing: Whether to save checkpoints.
-        checkpoint_path: Where they go. The default is the log folder.
-        logs_per_checkpoint: The logs between saves. Only a saved step can be the best.
-        runway: Nothing is saved, and no step is the best, before this time.
-        keep: How many of the latest saves stay, or None for all.
-        writer: Where the figures go.
+        checkpoint_path: The folder for checkpoints. The default is the log folder.
+        logs_per_checkpoint: The number of logs between saves. Only a saved step can be the best.
+        runway: Before this time, nothing is saved and no step can be the best.
+        keep: The number of latest saves to keep, or None to keep all.
+        writer: The kind of writer for the logs.
         write_every_step: Whether the writer also gets the running losses after each step.
         wandb: The arguments of `wandb.init`.
         log_path: The log folder.

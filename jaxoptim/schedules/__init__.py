@@ -1,7 +1,8 @@
-"""torch's schedulers as closed forms, under torch's argument names, and ways to compose them.
+"""torch's schedulers as formulas of the step, and functions that combine schedules.
 
-Each is a `Schedule`: an `optax.Schedule` that traces, serves as any hyper-parameter, and is plain
-data. `lr` is what torch reads from the optimizer.
+They have torch's argument names. The extra argument `lr` is the learning rate that torch reads from
+the optimizer. Each returns a `Schedule`: an `optax.Schedule` that works under `jit`, can be used
+for any hyper-parameter, and can be stored as plain data.
 """
 
 # These modules register their schedules.

@@ -1,4 +1,4 @@
-"""What every schedule is."""
+"""`Schedule`, the base class of all schedules."""
 
 import abc
 import dataclasses
@@ -17,20 +17,22 @@ from jaxoptim.core.rows import Rows
 Array: TypeAlias = Any
 """A NumPy or a JAX array."""
 Namespace: TypeAlias = types.ModuleType
-"""`numpy` or `jax.numpy`, whichever the step belongs to."""
+"""`numpy` or `jax.numpy`, depending on the type of the step."""
 
 LAST_STEP = 2**31 - 1
-"""Where an int32 count stops."""
+"""The largest value of an int32 step counter."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule(Data, abc.ABC):
-    """An `optax.Schedule` that is also plain data: comparable, hashable and storable.
+    """An `optax.Schedule` that is also plain data, so it can be compared, hashed and stored.
 
-    Call it with the number of updates so far, so step 0 feeds the first update. A JAX step, traced
-    or not, gives a JAX array. A Python or NumPy step is computed on the host, in float64.
+    Call it with the number of updates so far: step 0 gives the value for the first update. A JAX
+    step, traced or not, gives a JAX array. A Python or NumPy step is computed on the host, in
+    float64.
 
-    Its rates may be traced, so that `vmap` can sweep them. It then always gives a JAX array.
+    Its learning rates may be traced, so that `vmap` can sweep them. In that case the result is
+    always a JAX array.
     """
 
     def __call__(self, step: Any) -> Array:
@@ -40,21 +42,25 @@ class Schedule(Data, abc.ABC):
         step = np.asarray(step)
         t = step.astype(np.float64 if step.dtype.kind == "f" else np.int64)
         try:
-            with np.errstate(all="ignore"):  # `where` evaluates the branch that it discards, too.
+            with np.errstate(all="ignore"):  # `where` also evaluates the branch that it discards.
                 return np.asarray(self.value(t, np), np.float64)[()]
         except jax.errors.TracerArrayConversionError:  # One of its rates is traced.
             return self(jnp.asarray(step))
 
     @abc.abstractmethod
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The value at the steps `t`, in their shape. Compare and divide them as integers."""
+        """The values at the steps `t`, in the shape of `t`.
+
+        To stay exact, a subclass should compare and divide the steps as integers.
+        """
 
     def transform(self, *, flip_sign: bool = False) -> optax.GradientTransformationExtraArgs:
-        """The transformation that multiplies updates by this schedule, for `optax.chain`.
+        """Returns a transformation that multiplies updates by this schedule, for `optax.chain`.
 
         Args:
-            flip_sign: Also negate them. Set it after a stage such as `optax.scale_by_adam`, but
-                not after a whole optimizer, whose updates already point downhill.
+            flip_sign: Whether to also negate the updates. Set it after a transformation such as
+                `optax.scale_by_adam`. Do not set it after a complete optimizer, whose updates are
+                already negated.
         """
 
         def init(params: Tree) -> optax.ScaleByScheduleState:

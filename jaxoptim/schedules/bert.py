@@ -21,12 +21,16 @@ Shape: TypeAlias = Literal[
 
 @dataclasses.dataclass(frozen=True)
 class BertWarmup(Schedule, kind="bert_warmup"):
-    """A factor that climbs from 0 to 1 over the share `warmup` of `t_total` steps.
+    """A factor that rises from 0 to 1 during the first `warmup · t_total` steps.
 
-    After that, "warmup_constant" stays at 1, "warmup_linear" falls to 0 at `t_total`, and
-    "warmup_cosine" follows `cycles` periods of a cosine (half of one by default) and goes on past
-    `t_total`. The two restarting shapes repeat a half cosine `cycles` times, the second with a
-    warm-up before each.
+    After that, it depends on `shape`:
+
+    - "warmup_constant" stays at 1.
+    - "warmup_linear" falls to 0 at `t_total`.
+    - "warmup_cosine" follows `cycles` periods of a cosine (0.5 by default), and continues after
+      `t_total`.
+    - "warmup_cosine_hard_restarts" repeats a half cosine `cycles` times.
+    - "warmup_cosine_warmup_restarts" does the same, with a warm-up before each cycle.
     """
 
     shape: Shape
@@ -60,16 +64,16 @@ class BertWarmup(Schedule, kind="bert_warmup"):
         return xp.where(elapsed < ramp, elapsed / ramp, later) if ramp else later
 
     def _phase(self, t: Array, start: float, xp: Namespace) -> Array:
-        """The share of the current cycle that is done, if cycles begin at the share `start`."""
+        """The completed fraction of the current cycle. Cycles begin at step `start · t_total`."""
         cycles = self.cycles or 1
 
-        def turns(steps: Array) -> Array:
+        def cycles_done(steps: Array) -> Array:
             return cycles * ((steps / self.t_total - start) / (1 - start))
 
-        # Rounding must not move a restart, so those of the planned run are found in float64.
+        # Rounding must not move a restart, so find the restarts up to `t_total` in float64.
         whole = np.arange(1, math.floor(cycles) + 1)
         near = np.round(self.t_total * (start + (1 - start) * whole / cycles))
-        restarts = np.where(turns(near) >= whole, near, near + 1).astype(int)
+        restarts = np.where(cycles_done(near) >= whole, near, near + 1).astype(int)
         passed = how_many_reached(t, restarts.tolist(), xp)
-        phase = xp.maximum(turns(as_float(t, xp)) - passed, 0)
+        phase = xp.maximum(cycles_done(as_float(t, xp)) - passed, 0)
         return xp.where(passed < len(whole), phase, phase % 1)

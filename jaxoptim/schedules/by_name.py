@@ -1,4 +1,4 @@
-"""Schedules by their source's names."""
+"""`schedule`: builds a schedule by its name in its source."""
 
 from typing import Any
 
@@ -7,17 +7,24 @@ from jaxoptim.core.registry import SCHEDULES
 
 
 def schedule(name: str, /, source: str = "torch", **arguments: Any) -> Any:
-    """A schedule by its source's name, with its source's arguments and defaults.
+    """Builds a schedule by name, with the arguments and defaults that it has in its source.
 
         jaxoptim.schedule("CosineAnnealingLR", lr=0.1, T_max=100)
         jaxoptim.schedule("StepLR", "cerebras", initial_learning_rate=0.1, step_size=9, gamma=0.5)
 
-    `lr` is the rate that torch reads from the optimizer. Where torch ignores that rate (OneCycle,
-    Cyclic) or leaves it to the parts (Sequential, Chained), it may be given and is not used.
-    `jaxoptim list` shows every source's schedules.
+    Args:
+        name: The name of the scheduler in its source. The command `jaxoptim list` shows all names.
+        source: The package that it comes from.
+        **arguments: The arguments of the source's scheduler. For torch, `lr` is the learning rate
+            that torch reads from the optimizer. It is accepted and ignored where torch ignores it
+            (`OneCycleLR`, `CyclicLR`) or leaves it to the parts (`SequentialLR`,
+            `ChainedScheduler`).
 
     Returns:
         A `jaxoptim.schedules.Schedule`.
+
+    Raises:
+        ConfigError: The name or an argument is unknown, or a value is invalid.
     """
     if str(name).lower().replace("_", "") == "reducelronplateau":
         raise ConfigError(
@@ -27,8 +34,8 @@ def schedule(name: str, /, source: str = "torch", **arguments: Any) -> Any:
     entry = SCHEDULES.find(name, source)
     if arguments.pop("last_epoch", -1) != -1:
         raise ConfigError(
-            f"{entry.name}: last_epoch has no place in a closed form, whose position is the "
-            "optimizer's count. Use bridges.from_torch to resume a run."
+            f"{entry.name}: last_epoch is not supported, because a schedule reads its step from "
+            "the optimizer's state. Use bridges.from_torch to resume a run."
         )
     if source == "torch" and "lr" not in entry.spelling:
         arguments.pop("lr", None)

@@ -1,4 +1,4 @@
-"""Cerebras' schedulers by name. Each has a twin for weight decay: `LinearLR` and `LinearWD`."""
+"""Registers Cerebras' schedulers. Each also exists for weight decay: `LinearLR`, `LinearWD`."""
 
 import dataclasses
 import inspect
@@ -28,7 +28,7 @@ from jaxoptim.schedules.stretch import Scaled
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
-# Our name for an argument, and Cerebras' in a scheduler of the rate and of the decay.
+# Maps jaxoptim's argument names to Cerebras' names in an LR scheduler and in a WD scheduler.
 _SPELLINGS = {
     "lr": ("initial_learning_rate", "initial_val"),
     "end": ("end_learning_rate", "end_val"),
@@ -39,66 +39,68 @@ _SPELLINGS = {
 }
 
 
-def _twins(stem: str, suffix: str = "LR", **renamed: str) -> Callable[[_Factory], _Factory]:
-    def enter(factory: _Factory) -> _Factory:
+def _register_lr_and_wd(
+    stem: str, suffix: str = "LR", **renamed: str
+) -> Callable[[_Factory], _Factory]:
+    def add(factory: _Factory) -> _Factory:
         parameters = inspect.signature(factory).parameters
-        for twin, name in enumerate((stem + suffix, stem + "WD")):
+        for index, name in enumerate((stem + suffix, stem + "WD")):
             spelling: dict[str, Any] = {
-                _SPELLINGS[p][twin]: p for p in parameters if p in _SPELLINGS
+                _SPELLINGS[p][index]: p for p in parameters if p in _SPELLINGS
             }
             SCHEDULES.register("cerebras", name, fixed=None, **spelling, **renamed)(factory)
         return factory
 
-    return enter
+    return add
 
 
-_twins("Polynomial")(forms.PolynomialDecay)
-_twins("CosineDecay")(forms.CosineDecay)
-_twins("Exponential")(forms.ExponentialDecay)
-_twins("InverseExponentialTimeDecay")(forms.InverseTimeDecay)
-_twins("InverseSquareRootDecay")(forms.InverseSquareRoot)
-_twins("CosineAnnealing")(CosineAnnealing)
-_twins("CosineAnnealingWarmRestarts", suffix="")(forms.SquareRestarts)
-_twins("Multiplicative", coefficient="gamma")(Exponential)
-_twins("Lambda")(forms.Placeholder)
-_twins("OneCycle")(forms.EndlessOneCycle)
+_register_lr_and_wd("Polynomial")(forms.PolynomialDecay)
+_register_lr_and_wd("CosineDecay")(forms.CosineDecay)
+_register_lr_and_wd("Exponential")(forms.ExponentialDecay)
+_register_lr_and_wd("InverseExponentialTimeDecay")(forms.InverseTimeDecay)
+_register_lr_and_wd("InverseSquareRootDecay")(forms.InverseSquareRoot)
+_register_lr_and_wd("CosineAnnealing")(CosineAnnealing)
+_register_lr_and_wd("CosineAnnealingWarmRestarts", suffix="")(forms.SquareRestarts)
+_register_lr_and_wd("Multiplicative", coefficient="gamma")(Exponential)
+_register_lr_and_wd("Lambda")(forms.FixedLambda)
+_register_lr_and_wd("OneCycle")(forms.EndlessOneCycle)
 
 
-@_twins("Constant")
+@_register_lr_and_wd("Constant")
 def _constant(value: float, total_iters: int | None = None) -> Schedule:
-    """One value. `total_iters` only says how long it lasts in a sequence."""
+    """A constant value. `total_iters` only sets how long it lasts in a sequence of schedulers."""
     checked("Constant", "total_iters", total_iters, Count | None)
     return as_schedule(checked("Constant", "value", value, Rate))
 
 
-@_twins("Linear")
+@_register_lr_and_wd("Linear")
 def _linear(lr: float, end: float, total_iters: int, cycle: bool = False) -> Schedule:
-    """A line from the first value to the last, which then holds."""
+    """Changes linearly from the initial value to the end value, and then stays there."""
     return forms.PolynomialDecay(lr, end, total_iters, 1.0, cycle)
 
 
-@_twins("Step")
+@_register_lr_and_wd("Step")
 def _step(lr: float, step_size: int, gamma: float) -> Schedule:
     """torch's `StepLR`, with no default for gamma."""
     return Step(lr, step_size, gamma)
 
 
-@_twins("MultiStep")
+@_register_lr_and_wd("MultiStep")
 def _multi_step(lr: float, gamma: float, milestones: Sequence[int]) -> Schedule:
     """torch's `MultiStepLR`, with no default for gamma."""
     return MultiStep(lr, milestones, gamma)
 
 
-@_twins("PiecewiseConstant")
+@_register_lr_and_wd("PiecewiseConstant")
 def _piecewise_constant(values: Sequence[float], milestones: Sequence[int]) -> Schedule:
-    """The next of the values from each milestone on."""
+    """Starts at the first value, and switches to the next value at each milestone."""
     values = checked("PiecewiseConstant", "values", values, list[Rate])
     if not values:
         raise FieldError("PiecewiseConstant", "values", "should hold at least one value")
     return Sequential([as_schedule(value) for value in values], milestones)
 
 
-@_twins("Cyclic")
+@_register_lr_and_wd("Cyclic")
 def _cyclic(
     base_lr: float,
     max_lr: float,
@@ -108,23 +110,23 @@ def _cyclic(
     gamma: float = 1.0,
     scale_mode: str = "cycle",
 ) -> Schedule:
-    """torch's `CyclicLR`. Any unknown mode is "exp_range", and `scale_mode` changes nothing."""
+    """torch's `CyclicLR`. An unknown mode means "exp_range", and `scale_mode` has no effect."""
     if checked("Cyclic", "mode", mode, str) not in ("triangular", "triangular2"):
         mode = "exp_range"
     return Cyclic(base_lr, max_lr, step_size_up, step_size_down, mode, gamma, cycle_momentum=False)
 
 
-@_twins("Sequential")
+@_register_lr_and_wd("Sequential")
 def _sequential(schedulers: Sequence[ScalarOrSchedule], milestones: Sequence[int]) -> Schedule:
-    """Each scheduler in turn, from its own step 0."""
+    """Uses the schedulers one after another. Each starts at its own step 0."""
     parts = _listed("Sequential", schedulers)
     return Sequential([nested(part, in_chain=False) for part in parts], milestones)
 
 
 @SCHEDULES.register("cerebras", "ChainedScheduler")
-@_twins("Chained")
+@_register_lr_and_wd("Chained")
 def _chained(schedulers: Sequence[ScalarOrSchedule]) -> Schedule:
-    """The first scheduler, times each other one over its own initial value."""
+    """The product of the schedulers. Each except the first is divided by its initial value."""
     first, *rest = _listed("Chained", schedulers)
     for index, part in enumerate(rest, start=1):
         if not getattr(part, "lr", 0):
@@ -133,9 +135,9 @@ def _chained(schedulers: Sequence[ScalarOrSchedule]) -> Schedule:
     return Product([nested(first, in_chain=True), *(Scaled(part, 1 / part.lr) for part in rest)])
 
 
-@_twins("ScalePerParam")
+@_register_lr_and_wd("ScalePerParam")
 def _scale_per_param(scheduler: ScalarOrSchedule, adjust_learning_rate: float = 1.0) -> Schedule:
-    """A scheduler times the factor that Cerebras reads from the parameter group."""
+    """A scheduler multiplied by the factor that Cerebras reads from the parameter group."""
     factor = checked(
         "ScalePerParam", "adjust_learning_rate", adjust_learning_rate, NonNegativeNumber
     )
@@ -148,13 +150,15 @@ def _listed(owner: str, schedulers: Sequence[ScalarOrSchedule]) -> list[Any]:
 
 
 def nested(part: Schedule, in_chain: bool) -> Schedule:
-    """What `part` computes inside another scheduler, which does not step the parts of its parts."""
+    """`part` as it behaves inside another scheduler. Cerebras steps only one level of nesting."""
     if isinstance(part, Sequential):
-        return dataclasses.replace(part, schedules=[_stuck(inner) for inner in part.schedules])
+        return dataclasses.replace(
+            part, schedules=[_held_at_step_0(inner) for inner in part.schedules]
+        )
     if isinstance(part, Scaled):
-        return _stuck(part.schedule)
-    return _stuck(part) if in_chain and isinstance(part, Product) else part
+        return _held_at_step_0(part.schedule)
+    return _held_at_step_0(part) if in_chain and isinstance(part, Product) else part
 
 
-def _stuck(schedule: Schedule) -> Schedule:
+def _held_at_step_0(schedule: Schedule) -> Schedule:
     return Formula(float(schedule(0)))

@@ -1,6 +1,6 @@
-"""The formulas of Cerebras' schedulers that torch has no match for.
+"""The formulas of the Cerebras schedulers that have no equivalent in torch.
 
-Each calls its first value `lr`, as torch's do. A chain divides by it.
+Each names its initial value `lr`, because a chained scheduler divides by that field.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ from jaxoptim.schedules.step_arithmetic import (
 
 @dataclasses.dataclass(frozen=True)
 class PolynomialDecay(Schedule, kind="cerebras_polynomial"):
-    """end + (lr − end)·(1 − t/total_iters)^power, and then `end`. `cycle` changes nothing."""
+    """end + (lr − end)·(1 − t/total_iters)^power, and then `end`. `cycle` has no effect."""
 
     lr: Rate
     end: Rate
@@ -45,7 +45,7 @@ class PolynomialDecay(Schedule, kind="cerebras_polynomial"):
 
     def value(self, t: Array, xp: Namespace) -> Array:
         length = max(self.total_iters, 1)
-        if self.power == 1:  # Weighing both ends keeps the digits of a warm-up's first steps.
+        if self.power == 1:  # A weighted sum of both ends is accurate in a warm-up's first steps.
             done, remaining = progress(t, length, xp)
         else:
             remaining = Polynomial(1.0, length, self.power).value(t, xp)
@@ -70,7 +70,7 @@ class CosineDecay(Schedule, kind="cerebras_cosine_decay"):
 
 @dataclasses.dataclass(frozen=True)
 class ExponentialDecay(Schedule, kind="cerebras_exponential"):
-    """lr·decay_rate^(t/total_iters), without end. `staircase` rounds the exponent down."""
+    """lr·decay_rate^(t/total_iters), with no last step. `staircase` rounds the exponent down."""
 
     lr: Rate
     total_iters: PositiveCount
@@ -94,7 +94,7 @@ class InverseTimeDecay(Schedule, kind="cerebras_inverse_time"):
 
     def value(self, t: Array, xp: Namespace) -> Array:
         if (exponent := self.step_exponent) != 1:
-            # A whole exponent multiplies exactly, so that a stair falls on its step.
+            # An integer exponent gives an exact result, so each stair starts at the right step.
             t = elementary.power(as_float(t, xp), exponent)
             t = xp.minimum(t, xp.finfo(t.dtype).max)
         periods = _periods(t, self.total_iters, self.staircase, xp)
@@ -109,7 +109,7 @@ def _periods(t: Array, length: int, staircase: bool, xp: Namespace) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class InverseSquareRoot(Schedule, kind="cerebras_inverse_square_root"):
-    """lr·scale/√max(t, warmup_steps). It is flat, not a ramp, during the warm-up."""
+    """lr·scale/√max(t, warmup_steps). During the warm-up it is constant, and does not rise."""
 
     lr: Rate = 1.0
     scale: NonNegativeNumber = 1.0
@@ -121,7 +121,7 @@ class InverseSquareRoot(Schedule, kind="cerebras_inverse_square_root"):
 
 @dataclasses.dataclass(frozen=True)
 class SquareRestarts(Schedule, kind="cerebras_warm_restarts"):
-    """Half a cosine for `T_0` steps, and then a square wave: `lr` and `eta_min` for `T_0` each."""
+    """Half a cosine for `T_0` steps. Then alternates `lr` and `eta_min`, for `T_0` steps each."""
 
     lr: Rate
     T_0: PositiveCount
@@ -141,8 +141,8 @@ class SquareRestarts(Schedule, kind="cerebras_warm_restarts"):
 
 
 @dataclasses.dataclass(frozen=True)
-class Placeholder(Schedule, kind="cerebras_lambda"):
-    """lr²·(t/30)·0.95ᵗ: Cerebras' `LambdaLR` takes no function, and always computes this."""
+class FixedLambda(Schedule, kind="cerebras_lambda"):
+    """lr²·(t/30)·0.95ᵗ. Cerebras' `LambdaLR` accepts no function, and always computes this."""
 
     lr: Rate
 
@@ -152,10 +152,10 @@ class Placeholder(Schedule, kind="cerebras_lambda"):
 
 @dataclasses.dataclass(frozen=True)
 class EndlessOneCycle(Schedule, kind="cerebras_one_cycle"):
-    """One cycle from `lr` through `max_lr` to lr/final_div_factor, whose last phase runs on.
+    """One cycle from `lr` up to `max_lr` and down to lr/final_div_factor.
 
-    Past `total_steps` a cosine climbs again and a line goes below 0. Any `anneal_strategy` but
-    "cos" is a line.
+    The last phase continues after `total_steps`: a cosine rises again, and a line goes below 0. Any
+    `anneal_strategy` except "cos" means linear.
     """
 
     lr: Rate
@@ -167,15 +167,15 @@ class EndlessOneCycle(Schedule, kind="cerebras_one_cycle"):
     anneal_strategy: str = "cos"
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        turn, last = self.pct_start * self.total_steps - 1, self.total_steps - 1
-        back = [(2 * turn, self.lr)] if self.three_phase else []
+        peak_step, last = self.pct_start * self.total_steps - 1, self.total_steps - 1
+        back = [(2 * peak_step, self.lr)] if self.three_phase else []
         end = self.lr / self.final_div_factor
-        steps, values = zip((0, self.lr), (turn, self.max_lr), *back, (last, end), strict=True)
+        steps, values = zip((0, self.lr), (peak_step, self.max_lr), *back, (last, end), strict=True)
         knots = Knots(
             steps, values, "cos" if self.anneal_strategy == "cos" else "linear", LAST_STEP
         )
         if knots.shape == "linear" or steps[-2] >= last:
             return knots.value(t, xp)
-        # The same cosine, in the form that keeps its phase at any step.
+        # The same cosine, in a form that stays accurate at large steps.
         rebound = CosineAnnealing(end, last - steps[-2], eta_min=values[-2])
         return Sequential([knots, rebound], [last]).value(t, xp)

@@ -18,13 +18,13 @@ from jaxoptim.schedules.geometric import Exponential, MultiStep, Step
 from jaxoptim.schedules.ramps import Constant, Linear, Polynomial
 from jaxoptim.schedules.stretch import PerEpoch, Scaled
 
-# torch computes these from the last rate, by a factor, so they multiply whatever came before.
+# torch computes these by multiplying the previous rate, so in a chain they act as factors.
 FACTORS = (Step, MultiStep, Exponential, Constant, Linear, Polynomial, RunningProduct)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sequential(Schedule, kind="sequential"):
-    """Each schedule in turn, from its own step 0."""
+    """Uses the schedules one after another. Each starts at its own step 0."""
 
     schedules: Annotated[Sequence[Schedule], AS_TUPLE]
     milestones: Annotated[Sequence[Count], AS_TUPLE]
@@ -56,30 +56,32 @@ class Product(Schedule, kind="product"):
 
 @SCHEDULES.register("torch", "SequentialLR")
 def sequential(schedulers: Sequence[ScalarOrSchedule], milestones: Sequence[int]) -> Schedule:
-    """torch's `SequentialLR`: at each milestone the next schedule takes over, from its step 0."""
+    """torch's `SequentialLR`: at each milestone, the next schedule starts at its own step 0."""
     return Sequential(_parts("sequential", schedulers), milestones)
 
 
 @SCHEDULES.register("torch", "ChainedScheduler")
 def chained(schedulers: Sequence[ScalarOrSchedule]) -> Schedule:
-    """torch's `ChainedScheduler`: the first schedule, times what each other does to its own `lr`.
+    """torch's `ChainedScheduler`: the first schedule, multiplied by the factor of each other one.
 
-    The later ones must be factors: step, multi_step, exponential, constant, linear, polynomial,
-    multiplicative, or a cosine down to 0. torch's chain is a product only of those, and with a
-    cosine only up to its `T_max`; `bridges.from_torch` lists the values of any other.
+    The factor of a schedule is its value with `lr=1`. Every schedule except the first must be
+    `step`, `multi_step`, `exponential`, `constant`, `linear`, `polynomial`, `multiplicative`, or a
+    cosine that ends at 0. torch's chain is a product only for these, and for a cosine only up to
+    its `T_max`. For any other chain, `bridges.from_torch` makes a table of torch's values.
     """
     first, *rest = _parts("chained", schedulers)
     for part in [first, *rest] if rest and isinstance(first, CosineAnnealing) else rest:
         if not is_factor(part):
             raise ConfigError(
-                f"A chain with {part!r} is no product in torch. Use jaxoptim.schedules.product to "
-                "multiply schedules, or bridges.from_torch(..., total_steps=) for torch's values."
+                f"A chain with {part!r} is not a product in torch. Use "
+                "jaxoptim.schedules.product to multiply schedules, or bridges.from_torch(..., "
+                "total_steps=) for torch's values."
             )
     return Product([first, *(dataclasses.replace(part, lr=1.0) for part in rest)])
 
 
 def is_factor(schedule: Schedule) -> bool:
-    """Whether torch's scheduler multiplies the rate that it finds."""
+    """Whether torch's version of this schedule multiplies the previous rate by a factor."""
     if isinstance(schedule, CosineAnnealing):
         return is_zero(schedule.eta_min)
     return isinstance(schedule, FACTORS)
@@ -91,12 +93,12 @@ def product(*schedules: ScalarOrSchedule) -> Schedule:
 
 
 def scaled(schedule: ScalarOrSchedule, factor: float) -> Schedule:
-    """`schedule` times a constant."""
+    """`schedule` multiplied by a constant."""
     return Scaled(as_schedule(schedule), factor)
 
 
 def per_epoch(schedule: ScalarOrSchedule, steps_per_epoch: int) -> Schedule:
-    """`schedule` as if `scheduler.step()` were called once every `steps_per_epoch` updates."""
+    """Advances `schedule` once every `steps_per_epoch` updates, like a step after each epoch."""
     return PerEpoch(as_schedule(schedule), steps_per_epoch)
 
 

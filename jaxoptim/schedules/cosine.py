@@ -1,4 +1,4 @@
-"""Cosine annealing, after Loshchilov and Hutter (2017)."""
+"""Cosine annealing, from Loshchilov and Hutter (2017)."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ from jaxoptim.schedules.step_arithmetic import (
 class CosineAnnealing(Schedule, kind="cosine_annealing"):
     """torch's `CosineAnnealingLR`: eta_min + (lr − eta_min)·(1 + cos(πt/T_max))/2.
 
-    Past `T_max` it climbs again, where `optax.cosine_decay_schedule` stays down.
+    After `T_max` it rises again. `optax.cosine_decay_schedule` stays at its minimum.
     """
 
     lr: Rate

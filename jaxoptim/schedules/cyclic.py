@@ -1,4 +1,4 @@
-"""Cyclical rates, after Smith (2017)."""
+"""Cyclical learning rates, from Smith (2017)."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,9 +22,10 @@ from jaxoptim.schedules.step_arithmetic import as_float, cycles, reached, since
 
 @dataclasses.dataclass(frozen=True)
 class Triangle(Schedule, kind="triangle"):
-    """Goes from `start` to `peak` in `up` steps and back in `down`, again and again.
+    """Repeatedly goes from `start` to `peak` in `up` steps, and back in `down` steps.
 
-    `envelope`, if given, scales the height. It reads the cycle, from 1, or else the step.
+    `envelope`, if given, scales the height. Its input is the number of the cycle (from 1) if
+    `per_cycle` is set, and otherwise the step.
     """
 
     start: SignedRate
@@ -50,9 +51,12 @@ class Triangle(Schedule, kind="triangle"):
 class Cyclic(Schedule, kind="cyclic"):
     """torch's `CyclicLR`: triangles from `base_lr` up to `max_lr` and back.
 
-    Their height is constant ("triangular"), halves each cycle ("triangular2"), is scaled by γᵗ
-    ("exp_range"), or by `scale_fn` of the cycle or the step. torch also cycles the momentum or β₁
-    by default: pass `momentum` to the optimizer to do the same.
+    Their height is constant ("triangular"), halves in each cycle ("triangular2"), or is scaled by
+    γᵗ ("exp_range"). If you pass `scale_fn`, the height is scaled by that function of the cycle or
+    the step.
+
+    By default, torch also cycles the momentum or β₁. To do the same, pass this schedule's
+    `momentum` to the optimizer.
     """
 
     base_lr: Rate
@@ -76,7 +80,7 @@ class Cyclic(Schedule, kind="cyclic"):
             raise FieldError("Cyclic", "mode", f"should be {choices}, but is {self.mode!r}")
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The rate at the steps `t`. `momentum` is its counterpart."""
+        """The learning rate at the steps `t`. See `momentum` for the momentum."""
         return self._triangle(self.base_lr, self.max_lr).value(t, xp)
 
     @property

@@ -1,7 +1,8 @@
-"""Python arithmetic on the step, captured as data.
+"""Converts a Python function that does arithmetic on the step into a storable formula.
 
-`lambda t: 0.9999**t` could be traced by JAX as it stands, but float32 would get it wrong by 2e-3,
-and a function cannot be stored. So it is called once on a symbol that records the operations.
+JAX could trace `lambda t: 0.9999**t` directly, but in float32 the result would have an error of
+2e-3, and a function cannot be stored. So the function is called with a symbol that records the
+operations.
 """
 
 import dataclasses
@@ -40,9 +41,9 @@ def capture(function: Callable[[Any], Any]) -> Formula | None:
     """`function` as a `Formula`, or None if it does more with the step than arithmetic."""
     try:
         formula = Formula(_expression_of(function(_Symbol(_STEP))))
-    except Exception:  # Whatever a symbol provokes in foreign code, the answer is the same.
+    except Exception:  # The user's code may raise anything when it gets a symbol.
         return None
-    # A function that looks at the step's type, or keeps state, would have fooled the symbol.
+    # Check the result: a function that tests the step's type or keeps state is recorded wrongly.
     for step in (1, 2, 7, 100):
         try:
             expected = float(function(step))
@@ -58,7 +59,7 @@ def _check(expression: Any) -> None:
         return
     name, *operands = expression if isinstance(expression, tuple) and expression else (None,)
     if not isinstance(name, str) or _ARITY.get(name) != len(operands):
-        raise ConfigError(f"{expression!r:.80} is no formula. It may use {', '.join(_ARITY)}.")
+        raise ConfigError(f"{expression!r:.80} is not a formula. It may use {', '.join(_ARITY)}.")
     for operand in operands:
         _check(operand)
 
@@ -74,7 +75,7 @@ def _evaluate(expression: Any, t: Array, xp: Namespace) -> Any:
 
 
 def _exactly(name: str, operands: list[Any], xp: Namespace) -> Any:
-    """The operations with a constant that float32 would spoil, or None for any other."""
+    """Computes the operations with a constant that are inaccurate in float32. None for others."""
     left, right = operands
     if isinstance(left, int | float):
         if name == "power" and left > 0:
@@ -103,18 +104,18 @@ def _expression_of(value: Any) -> Any:
         return int(value)
     if isinstance(value, numbers.Real) and math.isfinite(value):
         return float(value)
-    raise TypeError(f"{value!r} is no number")
+    raise TypeError(f"{value!r} is not a number")
 
 
 class _Symbol(np.lib.mixins.NDArrayOperatorsMixin):
-    """Stands for the step. The mixin routes Python's operators to NumPy's functions."""
+    """Represents the step. The mixin turns Python's operators into calls of NumPy's functions."""
 
     def __init__(self, expression: Any) -> None:
         self.expression = expression
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **_: Any) -> "_Symbol":
         if method != "__call__" or ufunc.__name__ not in _ARITY:
-            raise TypeError(f"{ufunc.__name__} is no arithmetic")
+            raise TypeError(f"{ufunc.__name__} is not an arithmetic operation")
         return _Symbol((ufunc.__name__, *map(_expression_of, inputs)))
 
     def __bool__(self) -> NoReturn:

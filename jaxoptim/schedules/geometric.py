@@ -1,4 +1,4 @@
-"""Schedules that multiply the rate by a constant from time to time."""
+"""Schedules that repeatedly multiply the learning rate by a constant."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,21 +22,21 @@ class Step(Schedule, kind="step"):
     gamma: NonNegativeNumber = 0.1
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The rate after the cuts up to the steps `t`."""
+        """The learning rate at the steps `t`."""
         return self.lr * power(self.gamma, cycles(t, self.step_size, xp)[0], xp)
 
 
 @SCHEDULES.register("torch", "MultiStepLR")
 @dataclasses.dataclass(frozen=True)
 class MultiStep(Schedule, kind="multi_step"):
-    """torch's `MultiStepLR`: lr·γⁿ, where n milestones are ≤ t. A repeated one counts again."""
+    """torch's `MultiStepLR`: lr·γⁿ, where n is the number of milestones ≤ t, with repeats."""
 
     lr: Rate
     milestones: Annotated[Sequence[Count], AS_TUPLE]
     gamma: NonNegativeNumber = 0.1
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The rate after the milestones up to the steps `t`."""
+        """The learning rate at the steps `t`."""
         rates = [self.lr * np.float64(self.gamma) ** n for n in range(len(self.milestones) + 1)]
         return xp.asarray(rates, dtype=float)[how_many_reached(t, self.milestones, xp)]
 
@@ -50,5 +50,5 @@ class Exponential(Schedule, kind="exponential"):
     gamma: NonNegativeNumber
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The decayed rate at the steps `t`."""
+        """The learning rate at the steps `t`."""
         return self.lr * power(self.gamma, t, xp)

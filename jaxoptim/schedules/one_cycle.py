@@ -25,9 +25,10 @@ from jaxoptim.schedules.step_arithmetic import half_cosine, reached, since
 
 @dataclasses.dataclass(frozen=True)
 class Knots(Schedule, kind="knots"):
-    """Passes through `values` at `steps`, along lines or half cosines.
+    """Interpolates between `values` at `steps`, with lines or half cosines.
 
-    The last piece runs on through step `until`. After that the last value holds.
+    The last segment continues up to and including step `until`. After that, the schedule stays at
+    the last value.
     """
 
     steps: Annotated[Sequence[Number], AS_TUPLE]
@@ -57,11 +58,14 @@ class Knots(Schedule, kind="knots"):
 @SCHEDULES.register("torch", "OneCycleLR")
 @dataclasses.dataclass(frozen=True)
 class OneCycle(Schedule, kind="one_cycle"):
-    """torch's `OneCycleLR`: up from max_lr/div_factor, then down to that over final_div_factor.
+    """torch's `OneCycleLR`: rises to `max_lr`, and then falls.
 
-    Give `total_steps`, or `epochs` and `steps_per_epoch`. Past the end, where torch raises, the
-    final rate holds. torch also cycles the momentum or β₁ by default: pass `momentum` to the
-    optimizer to do the same. optax's one-cycle schedules end each phase a step later.
+    It starts at max_lr/div_factor and ends at that value divided by `final_div_factor`. Pass
+    `total_steps`, or `epochs` and `steps_per_epoch`. After the end, where torch raises an error, it
+    stays at the final rate. optax's one-cycle schedules end each phase one step later.
+
+    By default, torch also cycles the momentum or β₁. To do the same, pass this schedule's
+    `momentum` to the optimizer.
     """
 
     max_lr: Rate
@@ -83,7 +87,7 @@ class OneCycle(Schedule, kind="one_cycle"):
             raise FieldError("OneCycle", "total_steps", "is needed, or epochs and steps_per_epoch")
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The rate at the steps `t`. `momentum` is its counterpart."""
+        """The learning rate at the steps `t`. See `momentum` for the momentum."""
         start = self.max_lr / self.div_factor
         return self._knots(start, self.max_lr, start / self.final_div_factor).value(t, xp)
 
@@ -99,7 +103,9 @@ class OneCycle(Schedule, kind="one_cycle"):
         return self.total_steps or (self.epochs or 0) * (self.steps_per_epoch or 0)
 
     def _knots(self, start: float, peak: float, end: float) -> Knots:
-        turn = self.pct_start * self._length - 1
-        back = [(2 * turn, start)] if self.three_phase else []
-        steps, values = zip((0, start), (turn, peak), *back, (self._length - 1, end), strict=True)
+        peak_step = self.pct_start * self._length - 1
+        back = [(2 * peak_step, start)] if self.three_phase else []
+        steps, values = zip(
+            (0, start), (peak_step, peak), *back, (self._length - 1, end), strict=True
+        )
         return Knots(steps, values, self.anneal_strategy, until=self._length)

@@ -20,7 +20,7 @@ class Constant(Schedule, kind="constant"):
     total_iters: Count = 5
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The one rate or the other, at the steps `t`."""
+        """The learning rate at the steps `t`."""
         return xp.where(reached(t, self.total_iters, xp), self.lr, self.lr * self.factor)
 
 
@@ -35,7 +35,7 @@ class Linear(Schedule, kind="linear"):
     total_iters: PositiveCount = 5
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The line's value at the steps `t`."""
+        """The learning rate at the steps `t`."""
         done, remaining = progress(t, self.total_iters, xp)
         return self.lr * self.start_factor * remaining + self.lr * self.end_factor * done
 
@@ -50,8 +50,8 @@ class Polynomial(Schedule, kind="polynomial"):
     power: NonNegativeNumber = 1.0
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        """The polynomial's value at the steps `t`."""
+        """The learning rate at the steps `t`."""
         done, remaining = progress(t, self.total_iters, xp)
-        # A high power would magnify the rounding of `remaining` near 1.
+        # A high power would magnify the rounding error of `remaining` near 1.
         early = elementary.exp(self.power * elementary.log1p(-xp.minimum(done, 0.5)))
         return self.lr * xp.where(done < 0.5, early, elementary.power(remaining, self.power))

@@ -1,4 +1,4 @@
-"""recap's rates that stay level between boundaries."""
+"""recap's constant and piecewise constant schedules."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def level(learning_rate: float) -> Schedule:
 def piecewise_constant(
     learning_rate_boundaries: Sequence[int], learning_rate_values: Sequence[float]
 ) -> Schedule:
-    """recap's `piecewise_constant`: values[n], where n boundaries are ≤ t."""
+    """recap's `piecewise_constant`: `values[n]`, where n is the number of boundaries ≤ t."""
     owner = "piecewise_constant"
     steps = checked(owner, "learning_rate_boundaries", learning_rate_boundaries, list[Count])
     rates = checked(owner, "learning_rate_values", learning_rate_values, list[Rate])

@@ -12,7 +12,7 @@ from jaxoptim.schedules.step_arithmetic import progress
 @SCHEDULES.register("slm_lab", "LinearToMin")
 @dataclasses.dataclass(frozen=True)
 class LinearToMin(Schedule, kind="linear_to_min"):
-    """SLM-Lab's `LinearToMin`: in a line from `lr` to lr·min_factor at `frame`, then level."""
+    """SLM-Lab's `LinearToMin`: linear from `lr` to lr·min_factor at `frame`, then constant."""
 
     lr: Rate
     frame: PositiveNumber

@@ -1,4 +1,4 @@
-"""Arithmetic on steps that stays exact up to 2³¹ − 1, where float32 stops counting at 2²⁴."""
+"""Arithmetic on steps that is exact up to 2³¹ − 1. float32 is exact only up to 2²⁴."""
 
 import math
 from collections.abc import Iterable
@@ -11,35 +11,35 @@ from jaxoptim.schedules.base import LAST_STEP, Array, Namespace
 
 
 def as_float(t: Array, xp: Namespace) -> Array:
-    """`t` in the widest float at hand."""
+    """`t` in the widest available float type."""
     return xp.asarray(t, dtype=float)
 
 
-def _is_whole(t: Array) -> bool:
+def _is_integer(t: Array) -> bool:
     return t.dtype.kind != "f"
 
 
 def reached(t: Array, boundary: float, xp: Namespace) -> Array:
     """Whether t ≥ boundary."""
-    if not _is_whole(t):
+    if not _is_integer(t):
         return t >= boundary
     return t >= max(math.ceil(boundary), 0) if boundary <= LAST_STEP else xp.zeros_like(t, bool)
 
 
 def since(t: Array, origin: float, xp: Namespace) -> Array:
-    """t − origin as a float, subtracted before it is rounded."""
+    """t − origin as a float. It subtracts first and rounds afterwards."""
     whole = min(max(math.floor(origin), 0), LAST_STEP)
     return as_float(t - whole, xp) - float(origin - whole)
 
 
 def cycles(t: Array, period: float, xp: Namespace) -> tuple[Array, Array]:
-    """How many whole periods have passed, and how many steps since the last one ended."""
+    """The number of complete periods, and the steps since the last one ended."""
     if period > LAST_STEP:
         return xp.zeros_like(t), t
     if period == int(period):
         return t // int(period), t % int(period)
     steps = as_float(t, xp)
-    if steps.dtype == np.float64 or not _is_whole(t):
+    if steps.dtype == np.float64 or not _is_integer(t):
         rest = steps % period
     else:
         rest = _fraction_of_period(t, period, xp) * period
@@ -47,22 +47,22 @@ def cycles(t: Array, period: float, xp: Namespace) -> tuple[Array, Array]:
 
 
 def _fraction_of_period(t: Array, period: float, xp: Namespace) -> Array:
-    """The fractional part of t/period in 32-bit fixed point, where overflow drops the rest."""
+    """The fractional part of t/period, in 32-bit fixed point. Overflow drops the integer part."""
     high, low = divmod((1 / Fraction(period)) % 1 * 2**32, 1)
-    # `high` holds the first 32 bits of 1/period. The bits after them need no more than float32.
+    # `high` holds the first 32 bits of 1/period. float32 is enough for the remaining bits.
     fixed = t.astype(np.uint32) * np.uint32(high)
     fixed += (as_float(t, xp) * float(low)).astype(np.uint32)
     return as_float(fixed, xp) / 2.0**32
 
 
 def power(base: float, exponent: Array, xp: Namespace) -> Array:
-    """baseᵉ for a base ≥ 0, without first rounding the base."""
+    """base^exponent for a base ≥ 0, without first rounding the base."""
     exponent = as_float(exponent, xp)
     return elementary.exp(exponent * math.log(base)) if base > 0 else 0.0**exponent
 
 
 def half_cosine(remaining: Array, xp: Namespace) -> Array:
-    """(1 + cos πx)/2 from 1 − x. The sine keeps its digits near 0, where the cosine loses them."""
+    """(1 + cos πx)/2, given 1 − x. It uses a sine, which is more accurate near 0."""
     return xp.sin(math.pi / 2 * remaining) ** 2
 
 
@@ -73,6 +73,6 @@ def how_many_reached(t: Array, boundaries: Iterable[int], xp: Namespace) -> Arra
 
 
 def progress(t: Array, length: float, xp: Namespace) -> tuple[Array, Array]:
-    """The shares of `length` steps that are done and that remain, each accurate near 0."""
+    """The completed and the remaining fraction of `length` steps, each accurate near 0."""
     done, remaining = as_float(t, xp) / float(length), -since(t, length, xp) / float(length)
     return xp.minimum(done, 1), xp.maximum(remaining, 0)

@@ -1,4 +1,4 @@
-"""A schedule stretched in value or in time."""
+"""Schedules that scale another schedule's values or steps."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from jaxoptim.schedules.step_arithmetic import cycles
 
 @dataclasses.dataclass(frozen=True)
 class Scaled(Schedule, kind="scaled"):
-    """`schedule` times a constant."""
+    """`schedule` multiplied by a constant."""
 
     schedule: Schedule
     factor: SignedRate
@@ -22,7 +22,7 @@ class Scaled(Schedule, kind="scaled"):
 
 @dataclasses.dataclass(frozen=True)
 class PerEpoch(Schedule, kind="per_epoch"):
-    """`schedule` stepped once an epoch: its value at ⌊t/steps_per_epoch⌋."""
+    """`schedule`, advanced once per epoch: its value at ⌊t/steps_per_epoch⌋."""
 
     schedule: Schedule
     steps_per_epoch: PositiveCount
@@ -33,7 +33,7 @@ class PerEpoch(Schedule, kind="per_epoch"):
 
 @dataclasses.dataclass(frozen=True)
 class Strided(Schedule, kind="strided"):
-    """`schedule` at (start + t)·stride, or at the last multiple that the step's type can hold."""
+    """`schedule` at (start + t)·stride. The step is limited so that its type does not overflow."""
 
     schedule: Schedule
     stride: PositiveCount = 1

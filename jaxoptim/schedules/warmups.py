@@ -1,4 +1,4 @@
-"""Schedules that climb in a line from 0, as recap, consistency and Emmental have them."""
+"""The schedules of recap, consistency and Emmental that have a linear warm-up from 0."""
 
 import dataclasses
 
@@ -35,7 +35,7 @@ class RampToConstant(Schedule, kind="ramp_to_constant"):
 class RampToCosine(Schedule, kind="ramp_to_cosine"):
     """recap's `linear_ramp_to_cosine`: a ramp, then a half cosine that ends at `final_num_steps`.
 
-    If that step comes before the end of the ramp, the ramp drops straight to the final rate.
+    If that step comes before the end of the ramp, the rate jumps from the ramp to its final value.
     """
 
     learning_rate: Rate
@@ -50,18 +50,18 @@ class RampToCosine(Schedule, kind="ramp_to_cosine"):
             raise FieldError("RampToCosine", "final_num_steps", complaint)
 
     def value(self, t: Array, xp: Namespace) -> Array:
-        peak, final, turn = self.learning_rate, self.final_learning_rate, self.num_ramp_steps
+        peak, final, ramp_end = self.learning_rate, self.final_learning_rate, self.num_ramp_steps
         height = 0.0
-        if self.final_num_steps > turn:
+        if self.final_num_steps > ramp_end:
             left = progress(t, self.final_num_steps, xp)[1] * self.final_num_steps
-            height = half_cosine(left / (self.final_num_steps - turn), xp)
-        ramp = RampToConstant(peak, turn).value(t, xp)
-        return xp.where(reached(t, turn, xp), final + (peak - final) * height, ramp)
+            height = half_cosine(left / (self.final_num_steps - ramp_end), xp)
+        ramp = RampToConstant(peak, ramp_end).value(t, xp)
+        return xp.where(reached(t, ramp_end, xp), final + (peak - final) * height, ramp)
 
 
 @SCHEDULES.register("consistency", "warmup_linear_flat")
 def warmup_linear_flat(lr: float, total_steps: float, warmup: float = 0.002) -> Schedule:
-    """consistency's warm-up over the share `warmup` of `total_steps`, and then a constant rate."""
+    """consistency's linear warm-up for `warmup · total_steps` steps, and then a constant rate."""
     owner = "warmup_linear_flat"
     lr = checked(owner, "lr", lr, Rate)
     total_steps = checked(owner, "total_steps", total_steps, PositiveNumber)
@@ -71,7 +71,7 @@ def warmup_linear_flat(lr: float, total_steps: float, warmup: float = 0.002) -> 
 
 @SCHEDULES.register("emmental", "linear")
 def linear_decay(lr: float, total_steps: int, warmup_steps: int = 0) -> Schedule:
-    """Emmental's `linear` after its warm-up: from `lr` to 0 in the steps that are left."""
+    """Emmental's `linear` after its warm-up: falls from `lr` to 0 in the remaining steps."""
     total_steps = checked("linear", "total_steps", total_steps, PositiveCount)
     warmup_steps = checked("linear", "warmup_steps", warmup_steps, Count)
     return Polynomial(lr, max(total_steps - warmup_steps, 1))
@@ -79,15 +79,15 @@ def linear_decay(lr: float, total_steps: int, warmup_steps: int = 0) -> Schedule
 
 @dataclasses.dataclass(frozen=True)
 class WarmedUp(Schedule, kind="warmed_up"):
-    """Emmental's warm-up in front of a scheduler.
+    """Emmental's warm-up, followed by a scheduler.
 
     Attributes:
-        schedule: The scheduler, by the number of times that it has been stepped.
-        lr: The rate that the warm-up reaches. It holds until the scheduler's first step.
-        warmup_steps: The step at which it reaches that.
-        every: After it, the scheduler is stepped at each multiple of this.
-        min_lr: A floor for the steps after it.
-        first: The rate of step 0.
+        schedule: The scheduler, as a function of the number of times that it has been stepped.
+        lr: The rate at the end of the warm-up. It is used until the scheduler's first step.
+        warmup_steps: The step at which the warm-up ends.
+        every: After the warm-up, the scheduler is stepped at each multiple of this.
+        min_lr: A lower limit for the rate after the warm-up.
+        first: The rate at step 0.
     """
 
     schedule: Schedule

@@ -1,1 +1,1 @@
-"""A training run, and its way into Flax."""
+"""`Run`, its conversion to and from Flax, checkpoints, and the training loops."""

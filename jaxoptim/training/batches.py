@@ -1,4 +1,4 @@
-"""The batches of a run, epoch after epoch, from any point."""
+"""Iterates over the batches of a run, epoch after epoch, starting at any position."""
 
 import itertools
 import operator
@@ -14,14 +14,14 @@ Batches: TypeAlias = _Loader | Mapping[str, _Loader]
 
 
 class Position(NamedTuple):
-    """The epoch, from 0, and the steps made since it began. These may run into later epochs."""
+    """An epoch, from 0, and the steps taken since it began. They may extend into later epochs."""
 
     epoch: int
     batches: int
 
 
-class Turn(NamedTuple):
-    """The batches of one step, and where that step lies in the run."""
+class StepInput(NamedTuple):
+    """The batches of one step, and the position of that step in the run."""
 
     batches: list[Any]
     epoch: int
@@ -32,23 +32,24 @@ class Turn(NamedTuple):
 
     @property
     def position(self) -> Position:
-        """Where a run goes on after this step. A finished epoch is not fetched again."""
+        """Where a run resumes after this step. A finished epoch is not fetched again."""
         is_over = self.ends_epoch and not self.ends_run
         return Position(self.epoch + 1, 0) if is_over else Position(self.epoch, self.number)
 
     @property
     def epochs_done(self) -> float:
-        """The epochs after this step, with the share of an unfinished one if that is known."""
+        """The epochs done after this step, with a fraction if the epoch's length is known."""
         if self.epoch_length and (self.ends_run or not self.ends_epoch):
             return self.epoch + self.number / self.epoch_length
         return self.epoch + 1 if self.ends_epoch else self.epoch
 
 
 def check_batches(batches: Batches, epochs: int | None) -> None:
-    """Raises unless `batches` can give that many epochs."""
+    """Raises unless `batches` can provide that many epochs."""
     if not (callable(batches) or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
         raise ConfigError(
-            f"batches is {batches!r:.60}. Pass a list, a loader, a function, or several by name."
+            f"batches is {batches!r:.60}. Pass a list, a loader, a function, or a mapping from "
+            "names to these."
         )
     if isinstance(batches, Iterator) and (epochs or 1) > 1:
         raise ConfigError(
@@ -58,7 +59,7 @@ def check_batches(batches: Batches, epochs: int | None) -> None:
 
 
 def total_batches(batches: Batches, loop: Loop, epochs: int) -> int | None:
-    """The length of the run, if it can be known without calling a function of the user's."""
+    """The length of the run, if it is known without calling one of the user's functions."""
     if isinstance(batches, Mapping):
         if any(map(callable, batches.values())):
             return None
@@ -66,20 +67,22 @@ def total_batches(batches: Batches, loop: Loop, epochs: int) -> int | None:
     return epochs * operator.length_hint(batches) or None
 
 
-def turns(
-    batches: Batches, loop: Loop, start: Position, epochs: int | None, most: int | None
-) -> Iterator[Turn]:
-    """The turns after `start`, until `epochs` are over or `most` have been taken."""
-    stream = itertools.islice(_stream(batches, loop, start, epochs), most)
+def step_inputs(
+    batches: Batches, loop: Loop, start: Position, epochs: int | None, max_steps: int | None
+) -> Iterator[StepInput]:
+    """Yields the steps after `start`, until `epochs` are over or `max_steps` steps were yielded."""
+    stream = itertools.islice(_stream(batches, loop, start, epochs), max_steps)
     current = next(stream, None)
     while current is not None:
-        following = next(stream, None)  # Only a look ahead shows that a batch is the last.
+        following = next(stream, None)  # Look ahead, to detect the last batch.
         ends_epoch = following is None or following.epoch != current.epoch
         yield current._replace(ends_epoch=ends_epoch, ends_run=following is None)
         current = following
 
 
-def _stream(batches: Batches, loop: Loop, start: Position, epochs: int | None) -> Iterator[Turn]:
+def _stream(
+    batches: Batches, loop: Loop, start: Position, epochs: int | None
+) -> Iterator[StepInput]:
     skip = start.batches
     for epoch in itertools.count(start.epoch) if epochs is None else range(start.epoch, epochs):
         source: Any = batches(epoch) if callable(batches) else batches
@@ -92,7 +95,7 @@ def _stream(batches: Batches, loop: Loop, start: Position, epochs: int | None) -
         steps = source if isinstance(source, ScheduledEpoch) else ([batch] for batch in source)
         for used, step in enumerate(steps, start=1):
             if used > skip:
-                yield Turn(step, epoch, used, length)
+                yield StepInput(step, epoch, used, length)
         if not used:
             raise ConfigError(
                 f"Epoch {epoch} has no batches. If they come from an iterator, it is used up: "

@@ -1,4 +1,4 @@
-"""The best run so far by some figures, and how long ago it was."""
+"""Keeps the best run so far for each of several metrics."""
 
 import contextlib
 import math
@@ -22,10 +22,10 @@ class _Record(NamedTuple):
 
 
 class BestRuns:
-    """Keeps the best run for each figure under `folder`, or in memory for the first figure alone.
+    """Keeps the best run for each metric in `folder`. Without a folder, keeps one in memory.
 
-    A record is stored with its run and not with the latest checkpoint, so the two always agree,
-    wherever the job is killed.
+    The run in memory is the best by the first metric. Each best value is stored with its run, not
+    with the latest checkpoint, so that the two agree whenever the job is killed.
     """
 
     def __init__(
@@ -40,15 +40,15 @@ class BestRuns:
         self._records: dict[str, _Record] = {}
 
     def resume(self) -> None:
-        """Takes up the records that an earlier job left."""
+        """Reads the best values that an earlier job saved."""
         for name, saves in self._folders.items():
             if saves.steps:
                 self._records[name] = _Record(**saves.position())
 
-    def offer(self, figures: Mapping[str, float], evaluation: int, learner: Learner) -> None:
-        """Keeps the learner's run for each figure by which it is the best so far."""
+    def offer(self, values: Mapping[str, float], evaluation: int, learner: Learner) -> None:
+        """Keeps the learner's run for each metric that has a new best value."""
         for name, mode in self._modes.items():
-            value, record = figures.get(name, math.nan), self._records.get(name)
+            value, record = values.get(name, math.nan), self._records.get(name)
             sign = 1 if mode == "max" else -1
             if math.isnan(value) or (record is not None and sign * value <= sign * record.value):
                 continue
@@ -60,7 +60,7 @@ class BestRuns:
                 self._in_memory = copy_of(learner.run())
 
     def last_improved(self) -> int:
-        """The evaluation at which the first figure last improved, or 0."""
+        """The evaluation at which the first metric last improved, or 0."""
         return self._records[self._first].evaluation if self._first in self._records else 0
 
     def wait(self) -> None:
@@ -68,7 +68,7 @@ class BestRuns:
             saves.wait()
 
     def load_into(self, learner: Learner) -> None:
-        """Puts the best run by the first figure, if there is one, into the learner."""
+        """Loads the best run by the first metric into the learner, if there is one."""
         if self._in_memory is not None:
             learner.load(self._in_memory)
         elif self._first in self._records:
@@ -78,14 +78,14 @@ class BestRuns:
             learner.load(read_checkpoint(folder, optimizer, learner.like(), None)[0])
 
 
-def _paths(figures: Iterable[str], folder: epath.Path) -> dict[str, epath.Path]:
-    """The folder of each figure's best run."""
+def _paths(metrics: Iterable[str], folder: epath.Path) -> dict[str, epath.Path]:
+    """The folder of each metric's best run."""
     owners: dict[str, str] = {}
-    for figure in figures:
-        name = re.sub(r"[^\w@+-]", "_", figure)
-        if owners.setdefault(name, figure) != figure:
+    for metric in metrics:
+        name = re.sub(r"[^\w@+-]", "_", metric)
+        if owners.setdefault(name, metric) != metric:
             raise ConfigError(
-                f"The best runs by {owners[name]!r} and by {figure!r} would replace each other in "
-                f"{folder / 'best' / name}. Give one of these figures another name."
+                f"The best runs by {owners[name]!r} and by {metric!r} would replace each other in "
+                f"{folder / 'best' / name}. Give one of these metrics another name."
             )
-    return {figure: folder / "best" / name for name, figure in owners.items()}
+    return {metric: folder / "best" / name for name, metric in owners.items()}

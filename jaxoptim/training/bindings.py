@@ -1,4 +1,4 @@
-"""Turns a step's arrays into the model that the loss function gets, for NNX and for Linen."""
+"""Builds the NNX or Linen model that the loss function receives from the arrays of a step."""
 
 import dataclasses
 from typing import Any, Protocol
@@ -37,7 +37,7 @@ class LinenBinding:
     seed: int
 
     def bind(self, params: Tree, fixed: Tree, buffers: Tree, calls: jax.Array) -> nn.Module:
-        # Linen draws from "params" for any stream that it was not given, such as "dropout".
+        # Linen uses the "params" stream for any stream that it was not given, such as "dropout".
         rngs = {"params": jax.random.fold_in(jax.random.key(self.seed), calls)}
         return self.module.bind({"params": params, **buffers}, rngs=rngs, mutable=list(buffers))
 

@@ -1,4 +1,4 @@
-"""Reads from any optax state how many updates and calls it has seen."""
+"""Reads the number of updates and calls from any optax state."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ def count_updates(state: Any) -> int | None:
     """The updates so far, as schedules count them. None if the state keeps no count."""
     if rules := find_states(state, RuleState):
         return max(number(rule.count) for rule in rules)
-    if accumulators := find_states(state, _ACCUMULATORS):  # What is outside them counts calls.
+    # Counters outside an accumulator count calls.
+    if accumulators := find_states(state, _ACCUMULATORS):
         return max(map(_windows, accumulators))
     return max(_counters(state, "count") or _counters(state, "calls"), default=None)
 
@@ -26,7 +27,7 @@ def count_calls(state: Any) -> int | None:
     """The calls of `update` so far. None if the state does not show them."""
     counts = _counters(state, "calls")
     if not counts and find_states(state, optax.MultiStepsState):
-        return None  # Its state lacks the length of a window.
+        return None  # Its state does not record the length of a window.
     refused = max(_counters(state, "total_notfinite"), default=0)  # By optax.apply_if_finite.
     counts += _counters(state, "count")
     return max(counts) + refused if counts else None
@@ -38,9 +39,10 @@ def count_pending(state: Any) -> int:
 
 
 def in_own_unit(step: int, state: Any) -> int:
-    """A run's `step`, given a counter that started at it and then added 1 for each call.
+    """Converts Flax's step counter to the unit of `Run.step`.
 
-    Only a run that counts updates can have a counter that is behind its calls.
+    Flax's counter starts at `Run.step` and adds 1 for each call. If it is behind the number of
+    calls, the run must be one that counts updates.
     """
     if not find_states(state, AccumulateState):
         return step
@@ -54,12 +56,12 @@ def number(leaf: Any) -> Any:
 
 
 def on_host(leaf: Any) -> np.ndarray[Any, Any]:
-    """A small, replicated array of a state, on any host and inside any of Flax's boxes."""
+    """Copies a small, replicated array to the host, even from inside a Flax variable."""
     (array,) = jax.tree.leaves(leaf)
     if isinstance(array, jax.Array):
         if array.is_deleted():
             raise TreeError(
-                "This run's arrays were donated to a step. Make an up-to-date one with "
+                "This run's arrays were donated to a step. Make an up-to-date Run with "
                 "dataclasses.replace(run, params=..., opt_state=..., step=...) or Run.from_nnx."
             )
         array = array.addressable_data(0)
@@ -74,7 +76,7 @@ def _windows(node: Any) -> int:
 
 
 def _counters(state: Any, field: str) -> list[int]:
-    """Each field of this name in the named tuples of `state`, at any depth."""
+    """The values of all fields with this name in the named tuples of `state`, at any depth."""
 
     def has_field(node: Any) -> bool:
         return field in getattr(type(node), "_fields", ())

@@ -23,8 +23,8 @@ from jaxoptim.transforms.guard import GuardState, scale_loss
 LossFn: TypeAlias = Callable[[Any, Any], Any]
 
 
-class Changing(NamedTuple):
-    """What a step replaces. It goes in and comes out in one order, as donation needs."""
+class StepState(NamedTuple):
+    """The arrays that a step replaces. Donation needs them in the same order in and out."""
 
     params: Tree
     buffers: Tree
@@ -40,13 +40,13 @@ class _Forward(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class GradientStep:
-    """The settings of a step. Calling it takes one.
+    """One training step with its settings. Call it to take the step.
 
     Attributes:
-        loss_fn: From the model and a batch to the tasks' losses, and maybe other outputs.
+        loss_fn: Takes the model and a batch. Returns the tasks' losses, and optionally outputs.
         weights: The weight of each task.
-        compute_dtype: What floats are cast to for `loss_fn`, if anything.
-        plateau: From the running losses to the optimizer's `value=`, if it gets one.
+        compute_dtype: The dtype to which floats are cast for `loss_fn`, or None.
+        plateau: Computes the optimizer's `value=` from the running losses, if it needs one.
     """
 
     loss_fn: LossFn
@@ -58,13 +58,13 @@ class GradientStep:
         self,
         binding: Binding,
         tx: optax.GradientTransformation,
-        old: Changing,
+        old: StepState,
         fixed: Tree,
         batches: Sequence[Tree],
         running: RunningLosses,
         flush: jax.Array,
-    ) -> tuple[Changing, RunningLosses, list[Any]]:
-        """Descends the sum of the batches' losses. Also returns the outputs of each batch."""
+    ) -> tuple[StepState, RunningLosses, list[Any]]:
+        """Takes a step on the sum of the batches' losses. Also returns each batch's outputs."""
         params, state = compat.as_pure(old.params), compat.as_pure(old.opt_state)
 
         def forward(params: Tree) -> _Forward:
@@ -116,7 +116,7 @@ class GradientStep:
             **({} if self.plateau is None else {"value": self.plateau(running)}),
         )
         params, state = _refilled(old.params, params), _refilled(old.opt_state, state)
-        return Changing(params, buffers, state, old.calls + 1), running, outputs
+        return StepState(params, buffers, state, old.calls + 1), running, outputs
 
     def _total(self, losses: Iterable[TaskLoss]) -> jax.Array:
         return jnp.asarray(sum((self.weights[loss.task] * loss.mean for loss in losses), 0.0))
@@ -133,7 +133,7 @@ def _refilled(boxed: Tree, pure: Tree) -> Tree:
 
 
 def _current(old: Tree, variables: Tree) -> Tree:
-    """The values in `variables` for the leaves of `old`, in their dtypes. What was sown is left."""
+    """The current values of the leaves of `old`, in their old dtypes. Ignores sown variables."""
     now = named_leaves(variables)
 
     def current(name: str, leaf: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Asynchronous workers that train one set of parameters, after SLM-Lab's Hogwild."""
+"""Asynchronous workers that train one set of parameters, like SLM-Lab's Hogwild."""
 
 import dataclasses
 import functools
@@ -19,23 +19,27 @@ from jaxoptim.training.run import Run
 
 
 def hogwild(work: Callable[["SharedRun", int], Any], run: Run, *, workers: int = 4) -> Run:
-    """Calls `work(shared, index)` in each of several threads, and returns the run after them.
+    """Trains asynchronously, by calling `work(shared, index)` in several threads.
 
         def work(shared, index):
             for batch in streams[index]:
                 shared.apply(jitted_grad(shared.params, batch))
 
-    Gradients are computed side by side, on parameters that other workers have since moved. Each is
-    applied to the newest parameters and to the one optimizer state. SLM-Lab's processes race on
-    shared memory and can overwrite each other; here updates take turns, so none is lost.
+    Workers compute gradients in parallel, so other workers may change the parameters meanwhile.
+    Each gradient is applied to the newest parameters and the shared optimizer state. SLM-Lab's
+    processes can overwrite each other's updates. Here updates are applied one at a time, so none is
+    lost.
 
-    If a worker raises, the others stop at their next use of `shared`, and the exception reaches
-    the caller. The threads inherit `jax.enable_x64`, but none of JAX's other contexts.
+    If a worker raises an exception, the others stop the next time they use `shared`, and `hogwild`
+    raises that exception. The threads inherit `jax.enable_x64`, but no other JAX context.
 
     Args:
-        work: One worker's loop. It gets the `SharedRun` and its own number, from 0.
-        run: Where to start, such as `Run.start(params, tx)`. It stays as it is.
+        work: The loop of one worker. It receives the `SharedRun` and the worker's index, from 0.
+        run: The run to start from, such as `Run.start(params, tx)`. It is not changed.
         workers: The number of threads.
+
+    Returns:
+        The run after all workers have finished.
     """
     if not callable(work) or not isinstance(run, Run):
         raise ConfigError(
@@ -47,7 +51,7 @@ def hogwild(work: Callable[["SharedRun", int], Any], run: Run, *, workers: int =
     shared = SharedRun(run, stop)
     failures: list[BaseException] = []
 
-    def attend(index: int) -> None:
+    def run_worker(index: int) -> None:
         try:
             with compat.enable_x64(x64):
                 work(shared, index)
@@ -60,7 +64,7 @@ def hogwild(work: Callable[["SharedRun", int], Any], run: Run, *, workers: int =
 
     with futures.ThreadPoolExecutor(workers, thread_name_prefix="hogwild") as pool:
         try:
-            futures.wait([pool.submit(attend, index) for index in range(workers)])
+            futures.wait([pool.submit(run_worker, index) for index in range(workers)])
         except BaseException:  # Ctrl-C reaches only this thread.
             stop.set()
             raise
@@ -70,7 +74,7 @@ def hogwild(work: Callable[["SharedRun", int], Any], run: Run, *, workers: int =
 
 
 class _Stopped(BaseException):
-    """Ends a worker after another has failed. A worker's `except Exception` lets it through."""
+    """Stops a worker after another has failed. `except Exception` does not catch it."""
 
 
 class SharedRun:
@@ -83,7 +87,7 @@ class SharedRun:
 
     @property
     def run(self) -> Run:
-        """The run as it now stands. It is whole, and later updates leave it alone."""
+        """A consistent snapshot of the run. Later updates do not change it."""
         if self._stop.is_set():
             raise _Stopped
         return self._run
@@ -94,13 +98,13 @@ class SharedRun:
         return self.run.params
 
     def apply(self, grads: Tree, **extra: Any) -> int:
-        """Takes one optimizer step, and returns the run's step after it.
+        """Takes one optimizer step, and returns the new `step` of the run.
 
         Args:
-            grads: A tree like the parameters, whose leaves may be `Rows` or None.
-            **extra: Arrays to pass on to the optimizer, such as `active=` or `value=`.
+            grads: A tree like the parameters. Its leaves may be `Rows` or None.
+            **extra: Arrays to pass to the optimizer, such as `active=` or `value=`.
         """
-        jax.block_until_ready(grads)  # Or all later updates would queue behind a slow worker.
+        jax.block_until_ready(grads)  # Otherwise all later updates would wait for a slow worker.
         with self._lock:
             run = self.run
             params, state = self._step(grads, run.opt_state, run.params, **extra)

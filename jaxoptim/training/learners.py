@@ -1,4 +1,4 @@
-"""A model and its optimizer while `learn` trains them, for NNX and for Linen."""
+"""Holds an NNX or Linen model and its optimizer while `learn` trains them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from jaxoptim.core.errors import TreeError
 from jaxoptim.core.names import Tree
 from jaxoptim.training.bindings import LinenBinding
 from jaxoptim.training.devices import private_copy
-from jaxoptim.training.gradient_step import Changing
+from jaxoptim.training.gradient_step import StepState
 from jaxoptim.training.linen_glue import TrainState
 from jaxoptim.training.losses import RunningLosses
 from jaxoptim.training.multitask import MultitaskStep
@@ -42,7 +42,7 @@ class NnxLearner:
         self._optimizer, self.origin = run.nnx_optimizer(self._model), _without_arrays(run)
 
     def own_arrays(self) -> None:
-        """Copies one array at a time, so that donation uses up none that the caller still holds."""
+        """Copies the arrays one at a time, so that donation does not delete the caller's."""
         for _, node in nnx.iter_graph((self._model, self._optimizer)):
             if isinstance(node, nnx.Variable):
                 compat.set_raw_value(node, copied(compat.get_raw_value(node), self._mesh))
@@ -71,7 +71,7 @@ class NnxLearner:
 
 
 class LinenLearner:
-    """Trains the variables of a Linen module, which itself holds none."""
+    """Trains the variables of a Linen module, which are kept outside the module."""
 
     def __init__(self, module: nn.Module, mesh: Mesh | None, seed: int) -> None:
         module, variables = (module, {}) if module.scope is None else module.unbind()
@@ -93,11 +93,11 @@ class LinenLearner:
 
     def load(self, run: Run) -> None:
         self.origin, self._offset = _without_arrays(run), run.step - run.calls
-        self._hold(Changing(run.params, run.buffers, run.opt_state, jnp.asarray(run.calls)))
+        self._set(StepState(run.params, run.buffers, run.opt_state, jnp.asarray(run.calls)))
 
     def own_arrays(self) -> None:
-        """Copies the arrays, so that donation uses up none that the caller still holds."""
-        self._hold(copied(self._now, self._mesh))
+        """Copies the arrays, so that donation does not delete the caller's."""
+        self._set(copied(self._now, self._mesh))
 
     def train(
         self, step: MultitaskStep, batches: Sequence[Tree], running: RunningLosses, flush: bool
@@ -105,7 +105,7 @@ class LinenLearner:
         new, running, outputs = step.on_arrays(
             self._binding, self.origin.tx, self._now, {}, batches, running, flush
         )
-        self._hold(new)
+        self._set(new)
         return running, outputs
 
     @property
@@ -114,7 +114,7 @@ class LinenLearner:
 
     @opt_state.setter
     def opt_state(self, state: Any) -> None:
-        self._hold(self._now._replace(opt_state=state))
+        self._set(self._now._replace(opt_state=state))
 
     def run(self) -> Run:
         params, buffers, opt_state, calls = self._now
@@ -126,7 +126,7 @@ class LinenLearner:
         """The module, bound to variables that it cannot change."""
         return self._binding.module.bind(self._variables)
 
-    def _hold(self, now: Changing) -> None:
+    def _set(self, now: StepState) -> None:
         self._now, self._variables = now, {"params": now.params, **now.buffers}
 
 
@@ -142,12 +142,12 @@ def learner_for(model: Any, mesh: Mesh | None, seed: int) -> Learner:
 
 
 def copied(tree: Tree, mesh: Mesh | None = None) -> Tree:
-    """`tree` in arrays of its own."""
+    """A copy of `tree` that shares no buffers with it."""
     return jax.tree.map(lambda leaf: private_copy(leaf, mesh), tree)
 
 
 def copy_of(run: Run) -> Run:
-    """`run` in arrays that later steps do not use up."""
+    """A copy of `run` that stays valid when later steps donate their arrays."""
     params, buffers, state = copied((run.params, run.buffers, run.opt_state))
     return dataclasses.replace(run, params=params, buffers=buffers, opt_state=state)
 

@@ -10,10 +10,10 @@ from jaxoptim.core.optax_adapter import step
 
 
 class TrainState(train_state.TrainState):
-    """Flax's `TrainState`, whose own `apply_gradients` cannot pass `active=` or `weight=` on."""
+    """Flax's `TrainState`, extended to pass keywords such as `active=` to the optimizer."""
 
     def apply_gradients(self, *, grads: Tree, **keywords: Any) -> Self:
-        """Takes a step. A keyword that names a field replaces it; any other goes to `tx`."""
+        """Takes a step. Keywords that name a field replace that field. The others go to `tx`."""
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: keywords.pop(name) for name in names & set(keywords)}
         params, opt_state = step(self.tx, grads, self.opt_state, self.params, **keywords)

@@ -1,4 +1,4 @@
-"""A multi-task training loop for Flax, after Emmental's `learn`."""
+"""`learn`: a multi-task training loop for Flax that follows Emmental's."""
 
 import contextlib
 import dataclasses
@@ -17,14 +17,14 @@ from jaxoptim.core.fields import PositiveCount, checked
 from jaxoptim.recipe.loop import WEIGHTED_LOSS, Loop, Mode, TaskScheduler, Unit
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training import loop_settings as settings
-from jaxoptim.training.batches import Batches, check_batches, total_batches, turns
+from jaxoptim.training.batches import Batches, check_batches, step_inputs, total_batches
 from jaxoptim.training.best import BestRuns
 from jaxoptim.training.checkpoint import Checkpoints
 from jaxoptim.training.checkpoint.paths import Directory, check_can_create
 from jaxoptim.training.checkpoint.restoring import read_checkpoint
-from jaxoptim.training.figures import FigureReader, Figures, Scorer
 from jaxoptim.training.gradient_step import LossFn
 from jaxoptim.training.learners import learner_for
+from jaxoptim.training.log_metrics import MetricReader, Metrics, Scorer
 from jaxoptim.training.losses import RunningLosses
 from jaxoptim.training.multitask import MultitaskStep, Tasks, gradient_step
 from jaxoptim.training.progress import progress_bar
@@ -32,10 +32,10 @@ from jaxoptim.training.run import Run, recipe_and_tx
 from jaxoptim.training.trainer import LoopState, Trainer
 from jaxoptim.training.writers import checked_writers, close, configured_writers
 
-_PREEMPTED = "SIGTERM stopped the run at step {}, which is saved in {}. Go on with resume=True."
+_PREEMPTED = "SIGTERM stopped the run at step {}, which is saved in {}. Continue with resume=True."
 _PAST_ITS_BATCHES = (
     "Nothing was trained: the run has had {} batches, and there are no more. epochs= and steps= "
-    "count from the start of the run, so raise them to include the batches that it has had."
+    "count from the start of the run, so increase them to include the batches already used."
 )
 
 
@@ -49,8 +49,8 @@ def learn(
     epochs: int | None = None,
     steps: int | None = None,
     compute_dtype: Any = None,
-    metric: Literal["loss"] | Callable[[Figures], Any] | None = None,
-    callback: Callable[[int, Figures], Any] | None = None,
+    metric: Literal["loss"] | Callable[[Metrics], Any] | None = None,
+    callback: Callable[[int, Metrics], Any] | None = None,
     log_every: float | None = None,
     checkpoint: Directory | None = None,
     checkpoint_every: int | None = None,
@@ -64,56 +64,66 @@ def learn(
     score: Scorer | None = None,
     best: Mapping[str, Mode] | None = None,
     patience: int | None = None,
-    on_log: Callable[[Run, Figures], Any] | None = None,
+    on_log: Callable[[Run, Metrics], Any] | None = None,
     writer: Any = None,
 ) -> Run:
-    """Trains `model` on several tasks with `multitask_step`, and returns the `Run`.
+    """Trains a Flax model on one or more tasks.
 
-    A step is one batch, whether or not it ends a window of `accumulate`; the last one always does.
-    Lengths count from the start of the run, so a run that goes on passes over the batches it had.
-    The recipe of a whole Emmental config gives the defaults of the keywords.
+    One step trains on one batch, even if it does not close an accumulation window. The last step
+    always closes its window. `epochs` and `steps` count from the start of the run, so a resumed run
+    skips the batches that it has already used. A recipe from a complete Emmental config sets the
+    defaults of the keywords.
 
     Args:
-        model: An NNX model, which is trained in place. Or a Linen module, which is bound to its
-            variables unless `optimizer` is a `Run`. Its trained variables are then
+        model: An NNX model, which is trained in place, or a Linen module. Bind a Linen module to
+            its variables, unless `optimizer` is a `Run`. Its trained variables are
             `{"params": run.params, **run.buffers}`.
-        optimizer: A `Recipe`, any optax transformation, or a `Run` to go on from.
-        loss_fn: From the model and a batch to `{task: loss}`, or to a pair of that and outputs for
-            `score`. See `multitask_step`.
-        batches: One epoch's batches, or a function from the epoch's number (from 0) to them, or a
-            mapping from names to several of these. Only a function can shuffle in a way that a
-            resumed run repeats.
-        tasks: The weight of each task, or just their names.
-        epochs: The length of the run. By default it is the recipe's, or else one epoch.
-        steps: The length in batches, in place of `epochs`.
+        optimizer: A `Recipe`, any optax transformation, or a `Run` to continue.
+        loss_fn: Takes the model and a batch, and returns `{task: loss}`. It may also return a pair
+            of the losses and the outputs for `score`. See `multitask_step`.
+        batches: The batches of one epoch, a function from the epoch's number (from 0) to its
+            batches, or a mapping from names to several of these. To shuffle, use a function, so
+            that a resumed run sees the same order.
+        tasks: The weight of each task, or only the names of the tasks.
+        epochs: The length of the run. The default is the recipe's length, or else one epoch.
+        steps: The length of the run in batches, instead of `epochs`.
         compute_dtype: The dtype for mixed precision. See `multitask_step`.
-        metric: What `reduce_on_plateau` reads: "loss", the running loss, offered at every step; or
-            a function of the figures that is called at every log.
-        callback: Is called at every log with the step and the figures: "epoch", the mean "loss"
-            and "loss/<task>" since the last log, what `jaxoptim.metrics` gives, and the scores.
-        log_every: The time between logs. By default each epoch ends with one. So does the run.
-        checkpoint: A folder for the latest checkpoint and the best ones, on a disk or under gs://.
-            On SIGTERM the run is saved there, and `learn` returns.
-        checkpoint_every: The steps between saves. By default each epoch ends with one.
-        resume: Whether to go on from `checkpoint`, if it holds one. Otherwise that is an error.
-        mesh: Devices to run on. Batches are cut along its first axis, and variables that do not
-            lie on it yet are replicated.
+        metric: The metric for `reduce_on_plateau`. "loss" passes the running loss at every step. A
+            function is called with the metrics of every log.
+        callback: Called at every log with the step and a dict of metrics. The dict has `epoch`, the
+            means `loss` and `loss/<task>` since the last log, the values of `jaxoptim.metrics`, and
+            the results of `evaluate` and `score`.
+        log_every: The interval between logs. By default, there is a log after each epoch. The run
+            always ends with a log.
+        checkpoint: A folder for the latest checkpoint and the best runs, on a disk or under
+            `gs://`. On SIGTERM, `learn` saves the run there and returns.
+        checkpoint_every: The number of steps between saves. By default, each epoch ends with one.
+        resume: Whether to continue from `checkpoint`, if it holds a saved run.
+        mesh: The devices to run on. Batches are sharded over its first axis. Variables that are not
+            on the mesh yet are replicated.
         progress: Whether to show a progress bar on stderr.
         task_scheduler: The order of several loaders: "round_robin" (the default), "sequential",
             "mixed", or a `TaskScheduler` with options.
-        seed: Seeds "round_robin", and the random streams of a Linen module. The default is 0.
+        seed: The seed for "round_robin" and for a Linen module's random streams. The default is 0.
         log_unit: What `log_every` counts: "batch" (the default), "epoch" or "sample".
-        evaluate: From the model, in evaluation mode, to `{name: number}`. It is called at every
-            log, and its results join the figures.
-        score: The same for the outputs that `loss_fn` returned since the last log, as NumPy arrays
-            that are joined along their first axis.
-        best: Figures, each with "min" or "max". The best run by the first one is returned, and is
-            in the model at the end.
-        patience: Stops the run after this many logs in a row that are not the best.
-        on_log: Is called at every log with a copy of the `Run` and the figures. The run stops if
-            it returns true.
-        writer: One or several objects with `log(figures, step=...)`, such as a `TensorBoardWriter`,
-            a `JsonLinesWriter` or wandb's run.
+        evaluate: Called at every log with the model in evaluation mode. It returns
+            `{name: number}`, which is added to the metrics.
+        score: Like `evaluate`, but receives the outputs that `loss_fn` returned since the last log,
+            as NumPy arrays concatenated along their first axis.
+        best: Maps names of metrics to "min" or "max". At the end, the best run by the first metric
+            is loaded into the model and returned.
+        patience: Stops the run after this many logs in a row without a new best value.
+        on_log: Called at every log with a copy of the `Run` and the metrics. The run stops if it
+            returns true.
+        writer: One or several objects with a method `log(metrics, step=...)`, such as a
+            `TensorBoardWriter`, a `JsonLinesWriter` or a wandb run.
+
+    Returns:
+        The run after the last step. With `best` or `patience`, the best run.
+
+    Raises:
+        ConfigError: An argument is invalid, or `loss_fn` returns something invalid.
+        MigrationError: `checkpoint` already holds a saved run, and `resume` is false.
     """
     settings.check_functions(callback=callback, evaluate=evaluate, score=score, on_log=on_log)
     checkpoint_every = checked("learn", "checkpoint_every", checkpoint_every, PositiveCount | None)
@@ -123,7 +133,9 @@ def learn(
         (optimizer.recipe, optimizer.tx) if isinstance(optimizer, Run) else recipe_and_tx(optimizer)
     )
     keywords = {"task_scheduler": task_scheduler, "seed": seed, "best": best, "metric": metric}
-    loop = settings.settle(recipe, keywords | {"log_every": log_every, "log_unit": log_unit})
+    loop = settings.merge_keywords(
+        recipe, keywords | {"log_every": log_every, "log_unit": log_unit}
+    )
     loop = _with_best(loop, patience, has_scores)
     if loop.online_eval and score is None:
         warnings.warn(
@@ -133,7 +145,7 @@ def learn(
     epochs, steps = settings.run_length(epochs, steps, recipe)
     check_batches(batches, epochs)
     total = steps if epochs is None else total_batches(batches, loop, epochs)
-    settings.warn_of_another_length(total, recipe)
+    settings.warn_if_too_long(total, recipe)
     step = _step(loop, loss_fn, tasks, compute_dtype, mesh)
     learner = learner_for(model, mesh, loop.seed)
     logs = settings.log_folder(loop)
@@ -163,7 +175,7 @@ def learn(
             mesh=mesh,
             state=LoopState.restored(stored, start, step.weights),
             done=start,
-            reader=FigureReader(step.weights, evaluate, score, _awaited(loop, best is None)),
+            reader=MetricReader(step.weights, evaluate, score, _awaited(loop, best is None)),
             plateau=None if recipe is None else recipe.plateau,
             metric=metric if callable(metric) else None,
             callback=callback,
@@ -174,17 +186,17 @@ def learn(
             checkpoints=checkpoints,
             checkpoint_every=checkpoint_every,
         )
-        most = 0 if trainer.is_over else None if steps is None else max(steps - start, 0)
+        max_steps = 0 if trainer.is_over else None if steps is None else max(steps - start, 0)
         with progress_bar(start, total, progress) as advance_bar:
-            for turn in turns(batches, loop, trainer.state.position, epochs, most):
-                advance_bar(turn.epoch, trainer.train(turn))
-                trainer.after_step(turn)
+            for inputs in step_inputs(batches, loop, trainer.state.position, epochs, max_steps):
+                advance_bar(inputs.epoch, trainer.train(inputs))
+                trainer.after_step(inputs)
                 if trainer.is_over:
                     break
         if not trainer.is_preempted:
             best_runs.load_into(learner)
 
-    # It is no mistake to start a job again after it has finished.
+    # Starting a finished job again is not a mistake, so it gets no warning.
     had_finished = stored is not None and (total in (None, start) or trainer.is_over)
     if trainer.is_preempted:
         warnings.warn(_PREEMPTED.format(trainer.done, folder), stacklevel=2)
@@ -194,11 +206,11 @@ def learn(
 
 
 def _with_best(loop: Loop, patience: int | None, has_scores: bool) -> Loop:
-    """`loop` with a figure for `patience` to watch."""
+    """Makes sure that `patience` has a metric to watch."""
     if patience is None or loop.best:
         return loop
     if has_scores:
-        raise ConfigError("patience= needs a figure to watch. Pass best={name: 'min' or 'max'}.")
+        raise ConfigError("patience= needs a metric to watch. Pass best={name: 'min' or 'max'}.")
     return dataclasses.replace(loop, best=[("loss", "min")])
 
 
@@ -217,19 +229,19 @@ def _step(
 
 
 def _resumes(checkpoints: Checkpoints, resume: bool) -> bool:
-    check_can_create(checkpoints.directory)  # Now, and not after the first epoch.
+    check_can_create(checkpoints.directory)  # Fail now, not after the first epoch.
     if not checkpoints.steps:
         return False
     if not resume:
         raise MigrationError(
-            f"{checkpoints.directory} already holds a checkpoint. Pass resume=True to go on from "
-            "it, or choose another folder with checkpoint=."
+            f"{checkpoints.directory} already holds a checkpoint. Pass resume=True to continue "
+            "from it, or choose another folder with checkpoint=."
         )
     return True
 
 
 def _awaited(loop: Loop, is_configured: bool) -> dict[str, tuple[str, bool]]:
-    """Emmental trains on when a checkpoint's metric is missing, so a config's may be."""
+    """The metrics that logs must have. As in Emmental, a config's checkpoint_metric is optional."""
     purpose = "The config's checkpoint_metric" if is_configured else "A key of best="
     awaited = {name: (purpose, is_configured) for name, _ in loop.best}
     if loop.metric not in (None, WEIGHTED_LOSS):

@@ -1,4 +1,4 @@
-"""What `learn` is to do: its keywords, laid over what the recipe's config says."""
+"""Checks the keywords of `learn`, and merges them with the settings from the recipe's config."""
 
 import dataclasses
 import datetime
@@ -21,10 +21,10 @@ from jaxoptim.training.checkpoint.paths import Directory, as_folder
 from jaxoptim.transforms.plateau import PlateauState
 
 
-def settle(recipe: Recipe | None, given: Mapping[str, Any]) -> Loop:
-    """The recipe's loop, changed by those keywords of `learn` that are not None."""
+def merge_keywords(recipe: Recipe | None, given: Mapping[str, Any]) -> Loop:
+    """The recipe's loop settings, overridden by the keywords of `learn` that are not None."""
     loop = Loop() if recipe is None or recipe.loop is None else recipe.loop
-    if recipe is not None and recipe.plateau is None:  # The config's plateau has been taken out.
+    if recipe is not None and recipe.plateau is None:  # The user removed the config's plateau.
         loop = dataclasses.replace(loop, metric=None)
     changes = {key: value for key, value in given.items() if value is not None}
     if isinstance(order := changes.get("task_scheduler"), str):
@@ -62,7 +62,7 @@ def check_functions(**functions: Any) -> None:
 
 
 def run_length(epochs: Any, steps: Any, recipe: Recipe | None) -> tuple[int | None, int | None]:
-    """The epochs or the steps, and None for the other."""
+    """The length as `(epochs, None)` or `(None, steps)`."""
     if epochs is not None and steps is not None:
         raise ConfigError(f"learn got epochs={epochs} and steps={steps}. Pass one of them.")
     if epochs is None and steps is None:
@@ -73,7 +73,7 @@ def run_length(epochs: Any, steps: Any, recipe: Recipe | None) -> tuple[int | No
     return epochs, checked("learn", "steps", steps, Count | None)
 
 
-def warn_of_another_length(total: int | None, recipe: Recipe | None) -> None:
+def warn_if_too_long(total: int | None, recipe: Recipe | None) -> None:
     planned = None if recipe is None else recipe.total_steps
     if total is not None and planned is not None and total > planned:
         warnings.warn(
@@ -84,21 +84,21 @@ def warn_of_another_length(total: int | None, recipe: Recipe | None) -> None:
 
 
 def check_metric(loop: Loop, has_function: bool, has_scores: bool, opt_state: Any) -> None:
-    """Raises unless a plateau has a metric to read, and a metric has a plateau that reads it."""
+    """Raises if there is a plateau scheduler without a metric, or a metric without one."""
     has_plateau = bool(find_states(opt_state, PlateauState))
     is_loss = (loop.metric or "").partition("/")[0] in ("loss", WEIGHTED_LOSS)
     if has_plateau and not (has_function or is_loss or (loop.metric and has_scores)):
         named = f"{loop.metric!r}. Return that from evaluate=" if loop.metric else "some metric"
         raise ConfigError(
             f"The optimizer lowers its rate on a plateau of {named}. Pass metric='loss' for the "
-            "running training loss, or a function of the figures."
+            "running training loss, or a function of the logged metrics."
         )
     if not has_plateau and (has_function or loop.metric):
         raise ConfigError("Nothing in the optimizer reads metric=. Use jaxoptim.reduce_on_plateau.")
 
 
 def log_folder(loop: Loop) -> epath.Path:
-    """Where a config's logs go. Like Emmental, it names a new folder unless told not to."""
+    """The folder for a config's logs. As in Emmental, each run gets a new one by default."""
     folder = epath.Path(loop.log_path)
     if not loop.dated_log_path or not (loop.writer or loop.checkpointing):
         return folder

@@ -1,4 +1,4 @@
-"""The tasks' losses: as a loss function gives them, and as running means."""
+"""The losses of the tasks, for one batch and as running means."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
@@ -24,7 +24,7 @@ class TaskLoss:
 
 
 def read_losses(given: Any, tasks: Collection[str]) -> tuple[list[TaskLoss], Any]:
-    """Checks and averages the losses that the user's function returned, and adds its outputs."""
+    """Checks the result of the user's loss function. Returns the mean losses and the outputs."""
     is_pair = isinstance(given, tuple) and len(given) == 2
     losses, outputs = given if is_pair else (given, None)
     if not isinstance(losses, Mapping):
@@ -60,18 +60,18 @@ def _averaged(task: str, given: Any) -> TaskLoss:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RunningLosses:
-    """Each task's summed loss and its number of examples over some batches, on the device."""
+    """The summed loss and the number of examples of each task. The arrays stay on the device."""
 
     sums: dict[str, Any]
     examples: dict[str, Any]
 
     @classmethod
     def zeros(cls, tasks: Collection[str]) -> Self:
-        """The losses of no batch."""
+        """The running losses before the first batch."""
         return cls(dict.fromkeys(tasks, 0.0), dict.fromkeys(tasks, 0.0))
 
     def add(self, losses: Iterable[TaskLoss]) -> Self:
-        """These losses and those of one more batch."""
+        """Returns these running losses with the losses of one more batch added."""
         sums, examples = dict(self.sums), dict(self.examples)
         for loss in losses:
             sums[loss.task] += (loss.mean * loss.examples).astype(sums[loss.task].dtype)
@@ -79,7 +79,7 @@ class RunningLosses:
         return type(self)(sums, examples)
 
     def overall(self) -> Any:
-        """The mean over the examples of all tasks, without the tasks' weights."""
+        """The mean loss over the examples of all tasks, without the task weights."""
         return sum(self.sums.values()) / sum(self.examples.values())
 
     def weighted(self, weights: Mapping[str, float]) -> Any:
@@ -88,7 +88,7 @@ class RunningLosses:
         return total / sum(self.examples.values())
 
     def means(self) -> dict[str, float]:
-        """The overall "loss", and "loss/<task>" for each task seen. It waits for the device."""
+        """Returns `loss`, and `loss/<task>` for each task seen. This waits for the device."""
         host = jax.device_get(self)
         seen = {task: examples for task, examples in host.examples.items() if examples}
         means = {f"loss/{task}": float(host.sums[task] / seen[task]) for task in seen}

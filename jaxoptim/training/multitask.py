@@ -20,7 +20,7 @@ from jaxoptim.core.names import Tree
 from jaxoptim.core.state import find_states
 from jaxoptim.training.bindings import Binding, NnxBinding
 from jaxoptim.training.devices import on_mesh, place_batch, replicated
-from jaxoptim.training.gradient_step import Changing, GradientStep, LossFn
+from jaxoptim.training.gradient_step import GradientStep, LossFn, StepState
 from jaxoptim.training.losses import RunningLosses
 from jaxoptim.training.nnx_glue import check_pair
 from jaxoptim.transforms.guard import GuardState
@@ -37,7 +37,7 @@ def multitask_step(
     mesh: Mesh | None = None,
     donate: bool = True,
 ) -> "MultitaskStep":
-    """The jitted step of `learn`, for a loop of your own. It updates NNX objects in place.
+    """Returns the jitted step of `learn`, for use in your own loop.
 
         step = jaxoptim.multitask_step(loss_fn, {"click": 1.0, "like": 0.5})
         running = None
@@ -45,23 +45,27 @@ def multitask_step(
             running = step(model, optimizer, batch, running)
         print(running.means())
 
-    It descends the weighted sum of the tasks that the batch holds. A parameter that none of them
-    depends on is inactive, as when torch's `grad` is None: it is not decayed, and its slots and
-    step count stand still. Accumulation, clipping and the loss scale are the optimizer's. The
-    gradient of a `RowEmbed` is `Rows`.
+    The step updates an NNX model and its optimizer in place. It minimizes the weighted sum of the
+    losses of the tasks in the batch. A parameter that none of these tasks depends on is inactive,
+    like a parameter whose `grad` is None in torch: it gets no weight decay, and its slots and step
+    count do not change.
+
+    Accumulation, clipping and loss scaling are part of the optimizer. A `RowEmbed` gets its
+    gradient as `Rows`.
 
     Args:
-        loss_fn: From the model and a batch to `{task: loss}`, for the tasks in that batch. A loss
-            is a scalar, an array with one for each example, or a pair of such an array and a
-            boolean mask. Arrays are averaged. A task whose mask is all False is not in the batch.
-            It may also return a pair of the losses and other arrays, which `step.outputs` holds.
-        tasks: The weight of each task, or just their names.
-        compute_dtype: What the floats of the parameters and the batch are cast to for `loss_fn`.
-            The model keeps its own dtypes. float16 needs `guard(tx, loss_scale=...)`.
-        plateau: Whether the running loss goes to the optimizer as the metric `value=`.
-        mesh: Devices to run on. Each batch is cut along the first axis of the mesh.
-        donate: Whether to update in place. That uses up arrays which the model and the optimizer
-            share with a `Run` or a clone.
+        loss_fn: Takes the model and a batch, and returns `{task: loss}` for the tasks in the batch.
+            A loss is a scalar, an array with one entry for each example, or a pair of such an array
+            and a boolean mask. Arrays are averaged. A task whose mask is all False counts as
+            absent. The function may also return a pair `(losses, outputs)`; `step.outputs` then
+            holds the outputs.
+        tasks: The weight of each task, or only the names of the tasks.
+        compute_dtype: The dtype to which floating-point parameters and inputs are cast for
+            `loss_fn`. The model keeps its own dtypes. float16 needs `guard(tx, loss_scale=...)`.
+        plateau: Whether to pass the running loss to the optimizer as `value=`.
+        mesh: The devices to run on. Each batch is sharded over the first axis of the mesh.
+        donate: Whether to donate the arrays of the model and the optimizer. A `Run` or a clone that
+            shares these arrays then becomes unusable.
     """
     step = gradient_step(loss_fn, tasks, compute_dtype)
     if plateau:
@@ -70,7 +74,7 @@ def multitask_step(
 
 
 def gradient_step(loss_fn: LossFn, tasks: Tasks, compute_dtype: Any) -> GradientStep:
-    """The step for these arguments of the user's, once they are checked."""
+    """Checks the user's arguments and builds the step."""
     if not callable(loss_fn):
         raise ConfigError(f"loss_fn is {loss_fn!r:.60}. Pass a function of the model and a batch.")
     return GradientStep(loss_fn, _weights(tasks), _floating(compute_dtype))
@@ -92,18 +96,18 @@ def _floating(dtype: Any) -> Any:
 
 
 class MultitaskStep:
-    """What `multitask_step` returns. It compiles once for each structure and shape of batch.
+    """The step that `multitask_step` returns. It compiles once per structure and shape of batch.
 
     Attributes:
         weights: The weight of each task.
-        outputs: What `loss_fn` returned beside its losses at the last call, if anything.
+        outputs: The outputs that `loss_fn` returned with its losses in the last call, or None.
     """
 
     def __init__(
         self, step: GradientStep, mesh: Mesh | None, donate: bool, may_underflow: bool = False
     ) -> None:
         if mesh is not None and not isinstance(mesh, Mesh):
-            raise ConfigError(f"mesh is {mesh!r:.60}. Pass what jax.make_mesh gives.")
+            raise ConfigError(f"mesh is {mesh!r:.60}. Pass the result of jax.make_mesh.")
         self.weights, self._mesh = step.weights, mesh
         self._needs_scale = step.compute_dtype == jnp.float16 and not may_underflow
         self.outputs: Any = None
@@ -119,14 +123,17 @@ class MultitaskStep:
         *,
         flush: bool = False,
     ) -> RunningLosses:
-        """Trains on one batch, and returns `running` with its losses added. It does not sync.
+        """Trains on one batch, without waiting for the device.
 
         Args:
-            model: The model, which is updated.
-            optimizer: Its optimizer, which is updated.
+            model: The model, which is updated in place.
+            optimizer: Its optimizer, which is updated in place.
             batch: A tree of arrays for `loss_fn`.
-            running: What the last call returned, or None to start the means afresh.
-            flush: Whether to end the open window of `accumulate`, as the last batch should.
+            running: The result of the last call, or None to start new means.
+            flush: Whether to close the open accumulation window. Pass True for the last batch.
+
+        Returns:
+            `running`, with the losses of this batch added.
         """
         running, (self.outputs,) = self.on_nnx(model, optimizer, [batch], running, flush)
         return running
@@ -139,11 +146,11 @@ class MultitaskStep:
         running: RunningLosses | None,
         flush: bool,
     ) -> tuple[RunningLosses, list[Any]]:
-        """For `learn`: one step on the summed losses of several batches, and their outputs."""
+        """For `learn`: takes one step on the summed losses of several batches."""
         check_pair(model, optimizer)
         parts: Any = nnx.split(model, optimizer.wrt, nnx.Param, ...)
         graph, params, fixed, buffers = parts
-        old = Changing(params, buffers, optimizer.opt_state, compat.get_value(optimizer.step))
+        old = StepState(params, buffers, optimizer.opt_state, compat.get_value(optimizer.step))
         new, running, outputs = self.on_arrays(
             NnxBinding(graph), optimizer.tx, old, fixed, batches, running, flush
         )
@@ -156,17 +163,17 @@ class MultitaskStep:
         self,
         binding: Binding,
         tx: optax.GradientTransformation,
-        old: Changing,
+        old: StepState,
         fixed: Tree,
         batches: Sequence[Tree],
         running: RunningLosses | None,
         flush: bool,
-    ) -> tuple[Changing, RunningLosses, list[Any]]:
+    ) -> tuple[StepState, RunningLosses, list[Any]]:
         """For `learn`: `on_nnx` for any kind of model, given as its binding and its arrays."""
         if tx is not self._checked:
             self._check_scaling(old.opt_state)
             self._checked = tx
-        running = jax.tree.map(_strong, running or RunningLosses.zeros(self.weights))
+        running = jax.tree.map(_strongly_typed, running or RunningLosses.zeros(self.weights))
         with on_mesh(self._mesh):
             if self._mesh is not None:
                 place = functools.partial(replicated, mesh=self._mesh)
@@ -187,6 +194,6 @@ class MultitaskStep:
             )
 
 
-def _strong(number: Any) -> Any:
-    """A Python float as the array that a step gives back, so that both share one compilation."""
+def _strongly_typed(number: Any) -> Any:
+    """Converts a Python float to the array type that a step returns, to avoid a recompilation."""
     return np.asarray(number, jnp.result_type(float)) if isinstance(number, float) else number

@@ -1,4 +1,4 @@
-"""The work of `Run.with_rate`."""
+"""Implements `Run.with_rate`."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ Rate = float | Schedule
 
 
 def as_rate(rate: Any, total_steps: int | None, notes: list[str]) -> Rate:
-    """A number or any function of the step, as plain data where that is possible."""
+    """Converts a number or a function of the step to a rate that can be stored, if possible."""
     if not callable(rate):
         return float(checked("with_rate", "rate", rate, NonNegativeNumber))
     schedule = as_schedule(rate, total_steps)
@@ -41,9 +41,9 @@ def as_rate(rate: Any, total_steps: int | None, notes: list[str]) -> Rate:
 
 
 def recipe_with_rate(recipe: Recipe, rate: Rate, position: int, notes: list[str]) -> Recipe:
-    """`recipe` with `rate` for its first trained group, and the others in proportion."""
+    """Sets the rate of the first trained group. The other groups keep their ratio to it."""
     trained = [group for group in recipe.groups if group.optimizer is not None]
-    rates = _in_proportion([group.rate for group in trained], rate, position, notes)
+    rates = _proportional_rates([group.rate for group in trained], rate, position, notes)
 
     def changed(group: Group) -> Group:
         if group.optimizer is None:
@@ -65,20 +65,20 @@ def recipe_with_length(recipe: Recipe, calls: int) -> Recipe:
 def tx_with_rate(
     tx: optax.GradientTransformation, rate: Rate, position: int, notes: list[str]
 ) -> optax.GradientTransformationExtraArgs:
-    """The same for a transformation that was built by hand from jaxoptim's stages."""
+    """Like `recipe_with_rate`, for jaxoptim's transformations that were combined by hand."""
     stages = list(stage_of(tx).walk())
     if any(
         is_stock(stage) or (isinstance(stage, Built) and not stage.is_whole) for stage in stages
     ):
         raise ConfigError(
-            "with_rate cannot reach the learning rate inside a stock optax stage, such as "
+            "with_rate cannot reach the learning rate inside a plain optax stage, such as "
             "optax.chain, or inside a recipe's transforms=. Build the transformation again with "
             "the new rate, and pass it to run.with_optimizer(tx)."
         )
     old = [
         as_schedule(each.learning_rate) for stage in stages for each in _settings(stage).values()
     ]
-    rates = _in_proportion(old, rate, position, notes)
+    rates = _proportional_rates(old, rate, position, notes)
 
     def changed(stage: Stage) -> Stage:
         if parts := stage.parts():
@@ -92,7 +92,7 @@ def tx_with_rate(
 
 
 def without_cuts(state: Any, notes: list[str]) -> Any:
-    """`state`, where a plateau has not yet cut the new rate. It keeps its best metric."""
+    """Resets the rate reductions of every plateau scheduler. Each keeps its best metric."""
     if any(number(node.cuts) for node in find_states(state, Patience)):
         notes.append("The plateau's earlier cuts do not apply to the new rate. Later ones do.")
     return map_states(lambda node: node._replace(cuts=jnp.zeros_like(node.cuts)), state, Patience)
@@ -102,7 +102,7 @@ def _settings(stage: Stage) -> dict[str, Hyperparameters]:
     return {k: value for k, value in vars(stage).items() if isinstance(value, Hyperparameters)}
 
 
-def _in_proportion(
+def _proportional_rates(
     old: Sequence[Callable[[int], Any]], rate: Rate, position: int, notes: list[str]
 ) -> Iterator[Rate]:
     if not old:
@@ -122,7 +122,7 @@ def _ratios(
     position: int,
     notes: list[str],
 ) -> list[float]:
-    """Each of the other rates over the first: now or, if the first is 0 now, at its highest."""
+    """The ratio of each other rate to the first: now, or at the first's peak if it is 0 now."""
     if not others:
         return []
     steps = {0, position, position // 2, *(2**power for power in range(20))}

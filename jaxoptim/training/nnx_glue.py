@@ -1,4 +1,4 @@
-"""Puts weights and optimizer state into Flax NNX objects, and takes them out."""
+"""Moves weights and optimizer state into and out of Flax NNX objects."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -17,17 +17,17 @@ from jaxoptim.training.devices import mesh_of, on_mesh, shardings_of, spread
 def resume(
     model: nnx.Module, params: Tree, buffers: Tree, tx: optax.GradientTransformation, state: Any
 ) -> nnx.Optimizer[Any]:
-    """Fills `model` by name and returns its optimizer. A misfit leaves the model as it was."""
+    """Fills `model` by name and returns its optimizer. On a mismatch, the model is unchanged."""
     weights = named_leaves(params) | named_leaves(buffers)
     _check_fit(model, weights, named_leaves(params))
     variables = nnx.state(model)
-    # A run that was made or restored on one device moves to where a sharded model lies.
+    # If the run is on one device and the model is sharded, move the run to the model's devices.
     shardings = shardings_of(weights) or shardings_of(variables)
     shapes = {name: jnp.shape(leaf) for name, leaf in named_leaves(variables).items()}
     nnx.update(model, spread(with_leaves(variables, weights), shardings, shapes))
     state = spread(state, shardings, shapes)
 
-    def init(params: Tree) -> Any:  # Only the structure is taken, so no second state is allocated.
+    def init(params: Tree) -> Any:  # Traces `init`, so that no second state is allocated.
         return with_leaves(jax.eval_shape(tx.init, params), named_leaves(state))
 
     trained = set(named_leaves(params))
@@ -43,10 +43,10 @@ def resume(
 
 
 def snapshot(model: nnx.Module, optimizer: nnx.Optimizer[Any]) -> tuple[Tree, Tree, Any]:
-    """The params, buffers and optimizer state, in variables that later steps leave alone."""
+    """The params, buffers and optimizer state, in new variables that later steps do not change."""
     check_pair(model, optimizer)
     params, buffers = jax.tree.map(lambda leaf: leaf, nnx.state(model, optimizer.wrt, ...))
-    # nnx.Optimizer boxes each leaf in its own way. A run has the containers that init gives.
+    # nnx.Optimizer wraps each leaf in its own variable type. A Run has the containers of `init`.
     structure: Any = jax.tree.structure(jax.eval_shape(optimizer.tx.init, params))
     leaves = jax.tree.leaves(optimizer.opt_state)
     if len(leaves) != structure.num_leaves:
@@ -65,7 +65,7 @@ def check_pair(model: Any, optimizer: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Named:
-    """The NNX filter for the variables that hold some named leaves."""
+    """An NNX filter that selects the variables which hold the named leaves."""
 
     paths: frozenset[str]
 
@@ -81,14 +81,14 @@ def _check_fit(model: nnx.Module, weights: dict[str, Any], params: dict[str, Any
     if not isinstance(model, nnx.Module):
         raise TreeError(f"Expected an nnx.Module, not {type(model).__name__}. See train_state.")
     variables, trained = named_leaves(nnx.state(model)), named_leaves(nnx.state(model, nnx.Param))
-    way_out = "Pass this model as like= when you migrate the run from torch."
-    if strangers := [n for n in weights if n not in (trained if n in params else variables)]:
-        raise TreeError(f"The model has no place for {listing(strangers)}. {way_out}")
+    remedy = "Pass this model as like= when you migrate the run from torch."
+    if unknown := [n for n in weights if n not in (trained if n in params else variables)]:
+        raise TreeError(f"The model has no variable for {listing(unknown)}. {remedy}")
     if unfilled := [name for name in trained if name not in weights]:
-        raise TreeError(f"The run has no value for {listing(unfilled)}. {way_out}")
+        raise TreeError(f"The run has no value for {listing(unfilled)}. {remedy}")
     for name, value in weights.items():
         if jnp.shape(value) != jnp.shape(variables[name]):
             raise TreeError(
                 f"{name!r} has shape {jnp.shape(value)} in the run, but "
-                f"{jnp.shape(variables[name])} in the model. {way_out}"
+                f"{jnp.shape(variables[name])} in the model. {remedy}"
             )

@@ -1,4 +1,4 @@
-"""What the loss function returns beside its losses, gathered on the host between two logs."""
+"""Collects the extra outputs of the loss function on the host, between two logs."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from jaxoptim.core.errors import ConfigError
 
-_MOST_ON_DEVICE = 32
+_MAX_ON_DEVICE = 32
 
 
 class Outputs:
@@ -24,13 +24,13 @@ class Outputs:
             self._on_host = serialization.msgpack_restore(base64.b64decode(stored))
 
     def add(self, outputs: Sequence[Any]) -> None:
-        """Takes the outputs of one step. It waits only for steps that are long past."""
+        """Adds the outputs of one step. Only old outputs are fetched, so this rarely waits."""
         self._on_device += [output for output in outputs if output is not None]
-        while len(self._on_device) > _MOST_ON_DEVICE:
+        while len(self._on_device) > _MAX_ON_DEVICE:
             self._on_host.append(_fetched(self._on_device.pop(0)))
 
     def take(self) -> Any:
-        """All outputs, joined along their first axis, or None. They are then forgotten."""
+        """Removes and returns all outputs, concatenated along their first axis. None if empty."""
         parts, self._on_host = self._all(), []
         return _joined(parts, "") if parts else None
 
@@ -44,7 +44,7 @@ class Outputs:
 
 
 def _fetched(output: Any) -> Any:
-    """`output` as the dicts, lists and NumPy arrays that msgpack gives back."""
+    """Converts `output` to dicts, lists and NumPy arrays, which msgpack restores unchanged."""
     if isinstance(output, Mapping) or hasattr(output, "_asdict"):
         items = output.items() if isinstance(output, Mapping) else output._asdict().items()
         return {str(key): _fetched(value) for key, value in items if value is not None}
@@ -60,7 +60,7 @@ def _fetched(output: Any) -> Any:
 
 
 def _joined(parts: Sequence[Any], path: str) -> Any:
-    """One tree from those of several batches. A key may be missing from some of them."""
+    """Concatenates the outputs of several batches. A key may be missing from some of them."""
     if all(isinstance(part, dict) for part in parts):
         keys = dict.fromkeys(key for part in parts for key in part)
         return {k: _joined([p[k] for p in parts if k in p], f"{path}[{k!r}]") for k in keys}

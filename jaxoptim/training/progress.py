@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_READS = 0.25
 def progress_bar(
     done: int, total: int | None, shown: bool
 ) -> Iterator[Callable[[int, RunningLosses], None]]:
-    """Gives the function to call after each step, with the epoch and the running losses."""
+    """Yields a function to call after each step, with the epoch and the running losses."""
     if not shown or jax.process_index() != 0:
         yield lambda epoch, running: None
         return
@@ -41,7 +41,8 @@ def progress_bar(
         def advance(epoch: int, running: RunningLosses) -> None:
             nonlocal awaited, latest, next_read
             bar.update(line, advance=1, epoch=epoch + 1)
-            # The host runs ahead, so the newest losses are never ready. Older ones get there.
+            # The host runs ahead of the device, so the newest losses are never ready. Show older
+            # ones.
             awaited, latest = awaited or running, running
             if time.monotonic() >= next_read and all(
                 x.is_ready() for x in jax.tree.leaves(awaited)

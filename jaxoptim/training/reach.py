@@ -1,4 +1,4 @@
-"""Which parameters a loss depends on: those that torch's backward pass would give a `grad`."""
+"""Finds the parameters that a loss depends on. In torch, these would get a `grad`."""
 
 from collections.abc import Callable
 
@@ -11,9 +11,9 @@ Leaves = dict[str, jax.Array]
 
 
 def reached(loss_fn: Callable[[Tree], jax.Array], params: Tree) -> set[str]:
-    """The names of the parameters that the gradient of `loss_fn` flows to. Nothing is computed.
+    """The names of the parameters that the gradient of `loss_fn` reaches. It only traces.
 
-    A gradient that merely happens to be zero counts, and one behind `stop_gradient` does not.
+    A parameter whose gradient happens to be zero is included. One behind `stop_gradient` is not.
     """
     names: set[str] = set()
 

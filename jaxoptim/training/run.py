@@ -1,4 +1,4 @@
-"""A training run at some step."""
+"""`Run`: a training run at one step."""
 
 import dataclasses
 import warnings
@@ -33,23 +33,24 @@ _WARNING = "Warning: "
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """All that a run needs to go on.
+    """Everything that a training run needs to continue.
 
     Attributes:
-        params: The parameters: a flat `{torch name: array}`, or a Flax model's tree.
-        buffers: What is not trained, such as running statistics, in the same form. For a Linen
-            model it holds the other collections: `{"params": run.params, **run.buffers}`.
-        tx: The optimizer, with its schedules and clipping.
+        params: The parameters: a flat `{torch name: array}`, or the tree of a Flax model.
+        buffers: The arrays that are not trained, such as running statistics, in the same form. For
+            a Linen model, these are the other collections: `{"params": run.params, **run.buffers}`.
+        tx: The optimizer, including its schedules and clipping.
         opt_state: The state of `tx`.
-        step: The steps of the training loop so far. A step is one call of `tx.update`, except
-            that a run which left torch under accumulation goes on counting updates, as torch did.
-            A run keeps its unit through Flax and checkpoints. `updates` and `calls` give both.
-        recipe: `tx` as plain data, or None if it was built by hand.
-        notes: What was inferred, approximated or left behind. Read them.
-        origins: For each leaf that came from torch into a Flax model, its torch name and its
-            layout. `bridges.to_torch` reads it.
-        parts: The same for each leaf that holds several of torch's tensors, stacked or joined.
-            Each has its torch name, its layout and its index in the leaf, such as "3,0:16,0:64".
+        step: The number of steps so far. Normally a step is one call of `tx.update`. A run that was
+            migrated from torch with accumulation continues to count updates, as torch did. The unit
+            stays the same through Flax and checkpoints. See also `updates` and `calls`.
+        recipe: A description of `tx` as plain data, or None if `tx` was built by hand.
+        notes: Sentences about what was inferred, approximated or dropped. Read them after a
+            migration.
+        origins: The torch name and the layout of each leaf that was migrated into a Flax model.
+            `bridges.to_torch` uses them.
+        parts: Like `origins`, for leaves that stack or join several torch tensors. Each part has a
+            torch name, a layout, and an index into the leaf, such as "3,0:16,0:64".
     """
 
     params: Tree = dataclasses.field(repr=False)
@@ -64,19 +65,20 @@ class Run:
 
     @property
     def updates(self) -> int:
-        """The optimizer's steps so far, read from `opt_state`.
+        """The number of optimizer steps so far, read from `opt_state`.
 
-        A step that a guard skipped counts wherever it moved the schedules on. If the state keeps
-        no count, as that of `optax.sgd` does not, this is `step`.
+        A step that a guard skipped is counted if it advanced the schedules. If the state has no
+        count, as with `optax.sgd`, this is `step`.
         """
         updates = count_updates(self.opt_state)
         return self.step if updates is None else updates
 
     @property
     def calls(self) -> int:
-        """The calls of `tx.update` so far, read from `opt_state`: one for each micro-batch.
+        """The number of calls of `tx.update` so far: one for each micro-batch.
 
-        If the state does not show them, as that of `optax.MultiSteps` does not, this is `step`.
+        It is read from `opt_state`. If the state does not record it, as with `optax.MultiSteps`,
+        this is `step`.
         """
         calls = count_calls(self.opt_state)
         return self.step if calls is None else calls
@@ -85,7 +87,7 @@ class Run:
     def start(
         cls, params: Tree, optimizer: Recipe | optax.GradientTransformation, *, buffers: Tree = None
     ) -> Self:
-        """A run at step 0, from a `Recipe` or any optax transformation."""
+        """Starts a run at step 0, with a `Recipe` or any optax transformation."""
         recipe, tx = recipe_and_tx(optimizer)
         return cls(params, {} if buffers is None else buffers, tx, tx.init(params), 0, recipe)
 
@@ -98,16 +100,16 @@ class Run:
         recipe: Recipe | None = None,
         continues: "Run | None" = None,
     ) -> Self:
-        """The run as an NNX model and its optimizer now hold it: the inverse of `nnx_optimizer`.
+        """Makes a run from an NNX model and its optimizer. This is the inverse of `nnx_optimizer`.
 
-        Each variable that the optimizer does not train is a buffer, random streams included.
-        Arrays are shared and not copied, so use the `Run` before a step donates them.
+        Every variable that the optimizer does not train becomes a buffer, including random streams.
+        Arrays are shared, not copied, so use the `Run` before a step donates them.
 
         Args:
             model: The model.
             optimizer: Its optimizer.
-            recipe: What the transformation was built from, if `continues` lacks it.
-            continues: The run that this one came from. Its recipe, notes and weight map stay.
+            recipe: The recipe that built the transformation, if `continues` does not have it.
+            continues: The earlier state of this run. Its recipe, notes and weight map are kept.
         """
         params, buffers, state = nnx_glue.snapshot(model, optimizer)
         tx = optax.with_extra_args_support(optimizer.tx)
@@ -123,14 +125,14 @@ class Run:
         recipe: Recipe | None = None,
         continues: "Run | None" = None,
     ) -> Self:
-        """The run as a Linen `TrainState` now holds it: the inverse of `train_state`.
+        """Makes a run from a Linen `TrainState`. This is the inverse of `train_state`.
 
         Args:
-            state: jaxoptim's `TrainState`, or Flax's. Fields that a subclass adds are not read.
-            buffers: The other collections, such as `{"batch_stats": ...}`, if they are not those of
-                `continues`.
-            recipe: What the transformation was built from, if `continues` lacks it.
-            continues: The run that this one came from. Its recipe, notes and weight map stay.
+            state: jaxoptim's or Flax's `TrainState`. Fields that a subclass adds are not read.
+            buffers: The other collections, such as `{"batch_stats": ...}`. The default is the
+                buffers of `continues`.
+            recipe: The recipe that built the transformation, if `continues` does not have it.
+            continues: The earlier state of this run. Its recipe, notes and weight map are kept.
         """
         if not isinstance(state, train_state.TrainState):
             raise TreeError(f"Expected a TrainState, not {type(state).__name__}. See from_nnx.")
@@ -148,16 +150,20 @@ class Run:
         return cls(state.params, buffers, tx, state.opt_state, step, *inherited)
 
     def with_rate(self, rate: ScalarOrSchedule, *, total_steps: int | None = None) -> Self:
-        """The same run with another learning rate. All that the optimizer has learned stays.
+        """Returns this run with another learning rate. The optimizer's state is kept.
 
-        Arrays are shared and not copied, so a step that donates them uses up both runs.
+        Arrays are shared, not copied, so a step that donates them makes both runs unusable.
 
         Args:
             rate: A number or a schedule for the first group that is not frozen. The other groups
-                keep their present ratio to it. A schedule is read where the old one stands, and
-                not from its step 0.
-            total_steps: The new length of the whole run, in the schedule's steps. A function that
-                has no closed form is listed up to there, and `learn` stops there.
+                keep their current ratio to it. A schedule is evaluated at the step that the run has
+                reached, not from its step 0.
+            total_steps: The new length of the whole run, in steps of the schedule. `learn` stops
+                there. A function without a closed form is stored as a table up to this step.
+
+        Raises:
+            ConfigError: The rate is inside a plain optax transformation, all parameters are frozen,
+                or the run is already past `total_steps`.
         """
         notes: list[str] = []
         stage = stage_of(self.tx)
@@ -185,12 +191,14 @@ class Run:
         return self._changed(recipe, tx, state, notes)
 
     def with_optimizer(self, optimizer: Recipe | optax.GradientTransformation) -> Self:
-        """The same run with another `Recipe` or transformation.
+        """Returns this run with another `Recipe` or transformation.
 
-        Each slot that fits by name and shape stays, as do the counts, the schedules' position and
-        an open window of accumulation. `notes` lists what starts afresh and what was dropped.
-        A recipe without `cuts` gets those of the run's, so stacked layers stay apart.
-        Arrays are shared and not copied, so a step that donates them uses up both runs.
+        Every slot whose name and shape still fit is kept. So are the counts, the position of the
+        schedules, and an open accumulation window. `notes` lists what was reset or dropped. A
+        recipe without `cuts` inherits them from the run's recipe, so that stacked layers are still
+        treated as separate parameters.
+
+        Arrays are shared, not copied, so a step that donates them makes both runs unusable.
         """
         recipe: Recipe | None
         if isinstance(optimizer, Recipe):
@@ -219,15 +227,18 @@ class Run:
         return dataclasses.replace(self, tx=tx, opt_state=state, recipe=recipe, notes=ordered)
 
     def packed(self, max_size: int = packing.MAX_SIZE) -> Self:
-        """The same run under `jaxoptim.packed`, for a model with many small parameters."""
+        """Returns this run with `jaxoptim.packed` applied, for a model with many small leaves."""
         tx = packing.packed(self.tx, max_size)
         state = packing.pack_slots(self.opt_state, self.params, max_size)
         return dataclasses.replace(self, tx=tx, opt_state=state)
 
     def nnx_optimizer(self, model: nnx.Module) -> nnx.Optimizer[Any]:
-        """Fills `model` with the run's weights, and returns its optimizer at the run's step.
+        """Loads the run's weights into `model`, and returns an optimizer at the run's step.
 
-        Arrays are shared and not copied, so a step that donates them uses up this `Run`.
+        Arrays are shared, not copied, so a step that donates them makes this `Run` unusable.
+
+        Raises:
+            TreeError: The names or shapes of the model's variables do not match the run.
         """
         warn_if_behind(self)
         optimizer = nnx_glue.resume(model, self.params, self.buffers, self.tx, self.opt_state)
@@ -235,7 +246,7 @@ class Run:
         return optimizer
 
     def train_state(self, apply_fn: Callable[..., Any]) -> linen_glue.TrainState:
-        """A Linen `TrainState` at the run's step. Its `apply_gradients` also takes `active=`."""
+        """Returns a Linen `TrainState` at the run's step. `apply_gradients` accepts `active=`."""
         warn_if_behind(self)
         step = jnp.asarray(self.step, jnp.int32)
         return linen_glue.TrainState(step, apply_fn, self.params, self.tx, self.opt_state)
@@ -257,7 +268,7 @@ def warn_if_behind(run: Run, stacklevel: int = 3) -> None:
 
 
 def storable_recipe(run: Run, stacklevel: int = 3) -> Recipe | None:
-    """The run's recipe, if building it gives the run's transformation. Warns if it is stale."""
+    """The run's recipe, if it builds the run's transformation. Warns if the two differ."""
     if run.recipe is None:
         return None
     built = built_from(run.tx)
@@ -266,7 +277,7 @@ def storable_recipe(run: Run, stacklevel: int = 3) -> Recipe | None:
     warnings.warn(
         "run.tx was not built from run.recipe. The run trains with run.tx, so the recipe is left "
         "out, and restore will need tx=. To change both, use run.with_optimizer(recipe) or "
-        "run.with_rate(rate) in place of dataclasses.replace.",
+        "run.with_rate(rate) instead of dataclasses.replace.",
         stacklevel=stacklevel,
     )
     return None
@@ -278,14 +289,14 @@ def recipe_and_tx(
     """The recipe, if `optimizer` is one, and the transformation."""
     if isinstance(optimizer, Recipe):
         return optimizer, optimizer.build()
-    stage_of(optimizer)  # Refuses what is no transformation.
+    stage_of(optimizer)  # Raises if this is not a transformation.
     return None, optax.with_extra_args_support(optimizer)
 
 
 def _inherited(
     earlier: Run | None, tx: optax.GradientTransformation, recipe: Recipe | None
 ) -> tuple[Recipe | None, tuple[str, ...], Mapping[str, tuple[str, str]], Parts]:
-    """The recipe, notes, origins and parts. A recipe says nothing about another transformation."""
+    """The recipe, notes, origins and parts. The old recipe is kept only if `tx` is unchanged."""
     if earlier is None:
         return recipe, (), {}, {}
     if recipe is None and tx == earlier.tx:

@@ -56,9 +56,9 @@ class ScheduledEpoch:
         return source
 
     def _count(self) -> dict[str, int]:
-        """The batches that each loader gives in this epoch."""
+        """The number of batches that each loader gives in this epoch."""
         scheduler = self._scheduler
-        # Emmental's own loaders carry their n_batches.
+        # Emmental's loaders have an n_batches attribute.
         fixed = {name: getattr(x, "n_batches", None) for name, x in self._loaders.items()}
         fixed |= {name: count for name, count in scheduler.n_batches.items() if name in fixed}
         lengths = {name: self._length(name, fixed[name]) for name in self._loaders}

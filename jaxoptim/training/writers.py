@@ -1,4 +1,4 @@
-"""Where `learn` writes its figures: anything with `log(figures, step=...)`, as wandb has."""
+"""Writers for the logs of `learn`. Like a wandb run, each has `log(metrics, step=...)`."""
 
 import json
 import os
@@ -16,13 +16,13 @@ from jaxoptim.training.checkpoint.paths import exists_now, in_bucket
 
 
 class JsonLinesWriter:
-    """Appends one line of JSON to the file at `path` for each log: its "step" and its figures."""
+    """Appends each log to the file at `path`, as one line of JSON with its "step" and metrics."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = epath.Path(path)
 
     def log(self, figures: Mapping[str, float], step: int) -> None:
-        """Writes the figures of one step."""
+        """Writes the metrics of one step."""
         path, line = self._path, json.dumps({"step": step, **figures}) + "\n"
         if in_bucket(path):  # An object cannot be appended to: gcsfs would replace it.
             path.write_text((path.read_text() if exists_now(path) else "") + line)
@@ -33,14 +33,14 @@ class JsonLinesWriter:
 
 
 class TensorBoardWriter:
-    """Writes each figure as a TensorBoard scalar, into event files in `directory`."""
+    """Writes each metric as a TensorBoard scalar, into event files in `directory`."""
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._directory = os.fspath(directory)
         self._writer: Any = None
 
     def log(self, figures: Mapping[str, float], step: int) -> None:
-        """Writes the figures of one step."""
+        """Writes the metrics of one step."""
         if self._writer is None:
             import tensorboardX
 
@@ -53,7 +53,7 @@ class TensorBoardWriter:
             self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:
-        """Writes out what is pending, as `learn` does at its end. A later log opens a new file."""
+        """Flushes and closes the file, as `learn` does at its end. A later log opens a new one."""
         if self._writer is not None:
             self._writer.close()
             self._writer = None
@@ -92,13 +92,13 @@ def configured_writers(loop: Loop, log_folder: epath.Path) -> list[Any]:
 
 
 def write(writers: list[Any], figures: Mapping[str, float], step: int) -> None:
-    """Writes to all of `writers`, on the first host alone."""
+    """Writes to all `writers`, but only on the first host."""
     for writer in writers if jax.process_index() == 0 else []:
         writer.log(dict(figures), step=step)
 
 
 def close(writers: list[Any]) -> None:
-    """Closes our own writers. Others, such as a wandb run, may have more to log."""
+    """Closes jaxoptim's writers. Others, such as a wandb run, may have more to log."""
     for writer in writers:
         if isinstance(writer, TensorBoardWriter):
             writer.close()

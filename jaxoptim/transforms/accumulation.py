@@ -1,4 +1,4 @@
-"""Gathers the gradients of micro-batches into one update."""
+"""Gradient accumulation: combines the gradients of several micro-batches into one update."""
 
 import dataclasses
 from collections.abc import Callable
@@ -29,26 +29,30 @@ def accumulate(
     total_steps: int | None = None,
     schedule_clock: Literal["update", "call"] = "update",
 ) -> optax.GradientTransformationExtraArgs:
-    """Steps `tx` once in `every` calls, on the gradients gathered since, in at least float32.
+    """Accumulates gradients over a window of `every` calls, and then steps `tx` once.
 
-    A parameter is active if it was so in any micro-batch of the window. `update(..., flush=True)`
-    ends a window early. `Rows` are gathered into a dense table. Unlike `optax.MultiSteps`, the
-    other calls do not touch `tx`'s state, and a non-finite micro-batch spoils only its own window,
-    which `accumulate(guard(tx), ...)` then skips.
+    Gradients are accumulated in at least float32, and `Rows` in a dense table. A parameter is
+    active if it was active in any micro-batch of the window. Unlike with `optax.MultiSteps`, the
+    calls that only accumulate do not touch the state of `tx`. A non-finite micro-batch affects only
+    its own window, and `accumulate(guard(tx), ...)` skips that window.
 
-    `update(..., weight=n)` counts a micro-batch n times, so that `tx` gets Σ n·g / Σ n, or Σ n·g
-    for a sum. For a loss that is a mean over tokens, pass their number. The default weight is 1.
-    A weight of 0 leaves a gradient out, even if it is NaN. A window with no weight at all moves
-    only the schedules. A negative or non-finite weight is an error, and under jit it makes its
-    window NaN.
+    `update` accepts two more keywords:
+
+    - `flush=True` closes the window early.
+    - `weight=n` counts the micro-batch n times, so `tx` receives Σ n·g / Σ n, or Σ n·g for a sum.
+      If the loss is a mean over tokens, pass the number of tokens. The default weight is 1.
+
+    A weight of 0 excludes the gradient, even if it is NaN. A window whose weights are all 0 only
+    advances the schedules. A negative or non-finite weight raises an error. Under jit, where that
+    is not possible, it makes the window NaN.
 
     Args:
         tx: Any optax transformation.
         every: The number of micro-batches in a window.
-        reduction: Whether `tx` gets their sum, or their mean.
-        total_steps: The number of calls in the run, if the last one is to flush its window.
-        schedule_clock: Whether the schedules of jaxoptim's optimizers count updates, or calls, so
-            that an update has the rate of its last micro-batch.
+        reduction: Whether `tx` receives the mean or the sum of their gradients.
+        total_steps: The number of calls in the run. If given, the last call closes its window.
+        schedule_clock: Whether the schedules of jaxoptim's optimizers count updates or calls. With
+            "call", an update uses the learning rate of its last micro-batch.
     """
     return Accumulation(every, reduction, total_steps, schedule_clock).wrap(tx)
 
@@ -73,7 +77,7 @@ def accumulation_of(stage: Stage) -> Accumulation | None:
 
 
 def schedules_count_calls(stage: Stage) -> bool:
-    """Whether `stage` accumulates, and has its schedules count calls."""
+    """Whether `stage` accumulates, with schedules that count calls."""
     settings = accumulation_of(stage)
     return settings is not None and settings.schedule_clock == "call"
 
@@ -82,14 +86,14 @@ class AccumulateState(NamedTuple):
     """The state of `accumulate`.
 
     Attributes:
-        calls: Calls of `update` so far.
-        pending: The micro-batches in the open window.
-        total: The weighted sum of their gradients: a tree like params, masked where frozen.
-            While no micro-batch is pending, it holds the last window and counts for nothing.
-        touched: Whether each parameter, in name order, was active in any of them.
-        inner: The wrapped transformation's state.
+        calls: The number of calls of `update` so far.
+        pending: The number of micro-batches in the open window.
+        total: The weighted sum of their gradients, as a tree like params with frozen leaves masked.
+            When `pending` is 0, it still holds the last window and is ignored.
+        touched: Whether each parameter was active in any of them, in the order of the names.
+        inner: The state of the wrapped transformation.
         weight: The sum of the weights of the pending micro-batches.
-        updates: The windows that have ended.
+        updates: The number of windows that have been closed.
     """
 
     calls: jax.Array
@@ -159,7 +163,8 @@ class _Accumulator(Stage):
             extra.setdefault("clock", state.calls)
         if weight is not None:
             extra["proceed"] = weights != 0
-            if find_states(state.inner, AccumulateState):  # This window is its micro-batch.
+            # This window is one micro-batch of the inner accumulator.
+            if find_states(state.inner, AccumulateState):
                 extra["weight"] = weights if self.settings.reduction == "mean" else None
 
         full = (pending >= self.settings.every) | jnp.asarray(extra.get("flush", False), bool)
@@ -167,14 +172,14 @@ class _Accumulator(Stage):
             full |= calls == self.settings.total_steps
         full &= pending > 0
 
-        # One pass in place forgets the last window, adds the gradient, and takes the mean if due.
-        # A select forgets a NaN too, which a product with 0 would carry on.
-        def gather(name: str, total: jax.Array) -> jax.Array:
+        # One in-place pass clears the last window, adds the gradient and, if the window is full,
+        # takes the mean. It clears with a select, because multiplying by 0 would keep a NaN.
+        def add_to_window(name: str, total: jax.Array) -> jax.Array:
             total = _add(jnp.where(state.pending > 0, total, 0), gradients[name], weight)
             return total * share.astype(total.dtype) if self.settings.reduction == "mean" else total
 
         share = 1 / jnp.where(full & (weights != 0), weights, 1)
-        total = map_named(gather, state.total)
+        total = map_named(add_to_window, state.total)
 
         def close() -> tuple[Tree, Any]:
             totals = named_leaves(total)
@@ -202,7 +207,7 @@ class _Accumulator(Stage):
 
 
 def _checked_weight(weight: Any, dtype: Any) -> jax.Array | None:
-    """`weight` as a scalar. A bad value that is traced cannot be refused, so it becomes NaN."""
+    """`weight` as a scalar. An invalid traced value cannot raise an error, so it becomes NaN."""
     if weight is None:
         return None
     if not isinstance(weight, jax.core.Tracer):
@@ -217,7 +222,10 @@ def _checked_weight(weight: Any, dtype: Any) -> jax.Array | None:
 
 
 def _no_wide_update(leaf: jax.Array) -> jax.Array:
-    """Both branches need one dtype, and master weights need it wide. Frozen integers stay so."""
+    """A zero update in the wide dtype that master weights need. Frozen integers stay integers.
+
+    Both branches of the `cond` must return the same dtype.
+    """
     dtype = jnp.result_type(leaf)
     return no_update(leaf, widened(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype)
 

@@ -26,19 +26,21 @@ from jaxoptim.transforms.clipping import map_values, measured
 
 @dataclasses.dataclass(frozen=True)
 class AdaptiveClip(Data, kind="adaptive_clip"):
-    """timm's `adaptive_clip_grad`: Brock et al. (2021). For each unit of each parameter,
+    """Adaptive gradient clipping (Brock et al., 2021), as timm's `adaptive_clip_grad` does it.
+
+    For each unit of each parameter:
 
         limit = factor·max(‖θ‖, eps)
         g ← g·limit/max(‖g‖, 1e-6)          unless ‖g‖ < limit
 
     A unit is a slice along torch's first axis, such as the weights of one output. A vector is one
-    unit. `optax.adaptive_grad_clip` takes its units from a tensor's rank alone.
+    unit. In contrast, `optax.adaptive_grad_clip` chooses the units only from the rank of the array.
 
     Attributes:
-        factor: The largest ratio of a gradient's norm to its unit's.
-        eps: The least norm that a unit counts with, so that one of zeros can move.
-        params: Globs over the parameters to clip, or None for all.
-        layout: How weights are stored, which says where torch's first axis is.
+        factor: The largest allowed ratio of a unit's gradient norm to its weight norm.
+        eps: A lower limit on a unit's weight norm, so that a unit of zeros can still change.
+        params: Globs that select the parameters to clip, or None for all.
+        layout: The layout of the weights, which determines the axis that is torch's first.
     """
 
     factor: PositiveNumber = 0.01
@@ -49,7 +51,7 @@ class AdaptiveClip(Data, kind="adaptive_clip"):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_layout(self.layout)
-        if isinstance(self.layout, Mapping):  # In the one form that JSON gives back.
+        if isinstance(self.layout, Mapping):  # Normalize, so that a JSON round trip is exact.
             orders = {
                 glob: tuple(tuple(a) if isinstance(a, Sequence) else a for a in order)
                 for glob, order in self.layout.items()
@@ -57,7 +59,7 @@ class AdaptiveClip(Data, kind="adaptive_clip"):
             object.__setattr__(self, "layout", FrozenDict(orders))
 
     def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-        """`tx` on clipped gradients. It adds no state. Put it inside a `guard` that unscales."""
+        """Clips the gradients before `tx`, without adding state. Put it inside any loss scaling."""
         return _Clipped(self, stage_of(tx)).as_optax()
 
 

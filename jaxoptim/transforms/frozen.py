@@ -1,4 +1,4 @@
-"""The optimizer that leaves parameters as they are."""
+"""`frozen`: the optimizer that does not change its parameters."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxoptim.core.state import FrozenState, unless_empty
 
 
 def frozen() -> optax.GradientTransformationExtraArgs:
-    """Keeps parameters bit for bit, whatever their gradients, and holds no state for them."""
+    """Keeps parameters exactly as they are, whatever their gradients. It has no slots."""
     return Frozen().as_optax()
 
 
@@ -24,7 +24,8 @@ class Frozen(Stage):
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
         if params is None:
-            pair_up(updates, params, None)  # Refuses Rows, whose table has no known size.
+            # Raises for Rows, because the size of the table is unknown.
+            pair_up(updates, params, None)
         return map_named(lambda _, x: no_update(x), updates if params is None else params), state
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:

@@ -15,9 +15,10 @@ from jaxoptim.transforms.norms import global_norm
 
 
 def with_joint_norm(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`tx`, which then gets the gradients' norm as `joint_norm=`.
+    """Wraps `tx` so that it receives the norm of the gradients as `joint_norm=`.
 
-    Towers that are built so stand for the groups of one torch optimizer, and share one norm.
+    Towers that are wrapped in this way represent the groups of one torch optimizer. They share one
+    norm.
     """
     return _JointNorm(stage_of(tx)).as_optax()
 

@@ -1,4 +1,4 @@
-"""Lookahead."""
+"""Lookahead: keeps slow weights, and regularly pulls the parameters back towards them."""
 
 import dataclasses
 from typing import Annotated, Any, NamedTuple
@@ -27,15 +27,24 @@ def lookahead(
     *,
     starts_at_sync: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """Lookahead around `tx`: Zhang et al. (2019), as SLM-Lab has it. After every k-th step,
+    """Wraps `tx` in Lookahead (Zhang et al., 2019), as SLM-Lab implements it.
+
+    After every k-th step, the slow weights φ and the parameters θ are synchronized:
 
         φ ← φ + α·(θ − φ)          θ ← φ
 
-    The slow weights φ start as the parameters given to `init`. With `starts_at_sync`, as in timm,
-    each starts as θ at its first such step, which so moves nothing. `tx` keeps its slots. A
-    parameter that is inactive at that step is passed over. A call that a `guard` inside skips, or
-    that an `accumulate` only gathers, is no step. `optax.lookahead` needs its own container for the
-    parameters; here they stay plain, and φ lives in the state.
+    `tx` keeps its slots. A parameter that is inactive in that step is not synchronized. A call does
+    not count as a step if an inner `guard` skips it, or if an inner `accumulate` only accumulates.
+
+    `optax.lookahead` needs a special container for the parameters. Here they stay a plain tree, and
+    φ is part of the state.
+
+    Args:
+        tx: Any optax transformation.
+        alpha: The step size α of the slow weights.
+        k: The number of steps between synchronizations.
+        starts_at_sync: If False, φ starts as the parameters given to `init`. If True, as in timm,
+            each φ starts as θ at its first synchronization, which therefore changes nothing.
     """
     return Lookahead(alpha, k, starts_at_sync).wrap(tx)
 
@@ -54,7 +63,7 @@ class Lookahead(Data, kind="lookahead"):
 
 
 class LookaheadState(NamedTuple):
-    """The state of `lookahead`. `slow` is a tree like params, masked where those are frozen."""
+    """The state of `lookahead`. `slow` is a tree like params, with frozen leaves masked."""
 
     count: jax.Array  # type: ignore[assignment]
     slow: Tree
@@ -62,7 +71,7 @@ class LookaheadState(NamedTuple):
 
 
 class SyncState(NamedTuple):
-    """`LookaheadState.inner` under `starts_at_sync`. `synced` says by name which φ have started."""
+    """`LookaheadState.inner` with `starts_at_sync`. `synced` says which φ are initialized."""
 
     synced: Any
     inner: Any
@@ -120,7 +129,7 @@ class _SlowWeights(Stage):
 
 
 def _stepped(old: Any, new: Any) -> Any:
-    """Whether the wrappers between two states let the step through to the towers."""
+    """Whether the step from `old` to `new` reached the towers, and no wrapper stopped it."""
     kinds: Any = GuardState | AccumulateState | optax.MultiTransformState
     stepped = True
     for before, after in zip(find_states(old, kinds), find_states(new, kinds), strict=True):

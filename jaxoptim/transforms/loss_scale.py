@@ -1,4 +1,4 @@
-"""How the loss is scaled so that half-precision gradients do not underflow."""
+"""Loss scaling, which prevents half-precision gradients from underflowing."""
 
 import dataclasses
 import math
@@ -19,15 +19,15 @@ from jaxoptim.core.fields import (
 
 @dataclasses.dataclass(frozen=True)
 class LossScale(Data, kind="loss_scale"):
-    """A dynamic loss scale. The defaults are those of torch's `GradScaler`.
+    """The settings of a dynamic loss scale. The defaults are those of torch's `GradScaler`.
 
     Attributes:
         initial: The scale of the first step.
-        growth_interval: How many finite steps in a row make it grow.
-        growth_factor: What it is then multiplied by.
-        backoff_factor: What a non-finite step multiplies it by.
-        min_scale: Its floor.
-        max_scale: Its ceiling.
+        growth_interval: The scale grows after this many finite steps in a row.
+        growth_factor: The factor by which it grows.
+        backoff_factor: The factor by which it shrinks after a non-finite step.
+        min_scale: The lower limit of the scale.
+        max_scale: The upper limit of the scale.
     """
 
     initial: PositiveNumber = 2.0**16
@@ -45,7 +45,7 @@ class LossScale(Data, kind="loss_scale"):
 
     @classmethod
     def static(cls, scale: float) -> "LossScale":
-        """The scale that never changes."""
+        """Returns a loss scale that never changes."""
         return cls(scale, growth_factor=1.0, backoff_factor=1.0)
 
     @property
@@ -57,7 +57,7 @@ class LossScale(Data, kind="loss_scale"):
 def rescale(
     settings: LossScale, scale: jax.Array, clean_steps: jax.Array, finite: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The scale after a step, and the finite steps since it last changed."""
+    """The scale after a step, and the number of finite steps since it last changed."""
     clean_steps = jnp.where(finite, clean_steps + 1, 0)
     grow = clean_steps >= settings.growth_interval
     grown = scale * settings.growth_factor

@@ -1,4 +1,4 @@
-"""Shows an optimizer each layer of a stacked leaf, or each part of a joined one, as a tensor."""
+"""`per_layer`: treats each layer of a stacked leaf, or part of a joined leaf, as a parameter."""
 
 import dataclasses
 import functools
@@ -41,19 +41,22 @@ def per_layer(
     *,
     sizes: Sequence[int] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, to which each slice of some leaves is a tensor of its own, as a layer is in torch.
+    """Makes `tx` treat each slice of some leaves as a separate parameter, like a layer in torch.
 
         jaxoptim.per_layer(jaxoptim.lamb(1e-3), "layers.*")
 
-    Params and gradients stay stacked. Inside, the slices of `layers.kernel` are the parameters
-    `layers.kernel.#0`, `layers.kernel.#1` and so on, with their own slots, counts and norms. A
-    glob that matches a leaf matches its slices too, and `"*.#[0-3]"` picks the first four layers
-    for a tower or a mask. `active=` may give such a leaf a vector, with a flag for each slice.
+    Your params and gradients stay stacked. `tx` sees the slices of `layers.kernel` as the
+    parameters `layers.kernel.#0`, `layers.kernel.#1` and so on. Each has its own slots, step count
+    and norms.
+
+    A glob that matches a leaf also matches its slices. To select the first four layers for a tower
+    or a mask, use `"*.#[0-3]"`. In `active=`, such a leaf may have a vector with one flag for each
+    slice.
 
     Args:
         tx: Any optax transformation.
-        glob: The stacked leaves: a glob over their names, or several.
-        axis: The axis that counts the layers.
+        glob: One or more globs that select the stacked leaves by name.
+        axis: The layer axis.
         sizes: For a leaf that joins several tensors, such as q, k and v: their lengths along
             `axis`. The parts then keep that axis.
     """
@@ -73,7 +76,7 @@ class Cut(Data, kind="cut"):
         return _Cutter(stage_of(tx), self).as_optax()
 
     def indices(self, name: str, shape: Sequence[int]) -> dict[str, Index]:
-        """The views of a leaf, with where each lies in it."""
+        """Maps the name of each view of a leaf to its index in the leaf."""
         if self.axis >= len(shape) or not shape[self.axis]:
             raise TreeError(
                 f"per_layer cuts along axis {self.axis}, but {name!r} has shape {tuple(shape)}. "
@@ -94,13 +97,13 @@ class Cut(Data, kind="cut"):
 
 
 def is_elementwise(tx: optax.GradientTransformation) -> bool:
-    """Whether `tx` is sure to move each entry on its own, so that it needs no `per_layer`."""
+    """Whether `tx` certainly updates each entry independently, and so needs no `per_layer`."""
     rules = [getattr(stage, "rule", None) for stage in stage_of(tx).walk() if not stage.parts()]
     return all(isinstance(r, Rule) and r.elementwise and not r.skips_zero_rows for r in rules)
 
 
 _Views = Mapping[str, Mapping[str, Index]]
-"""The views of each leaf that is cut."""
+"""The views of each leaf that is split."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +143,7 @@ class _Cutter(Wrapper):
         return {name: self.cut.indices(name, jnp.shape(_dense(name, leaves))) for name in chosen}
 
     def _split(self, tree: Tree, views: _Views) -> Tree:
-        """`tree` with a dict of views in place of each leaf that is cut, and of its Flax box."""
+        """Replaces each selected leaf of `tree`, and its Flax variable, with a dict of views."""
         leaves, axis = named_leaves(tree), self.cut.axis
 
         def split(name: str, node: Any) -> Any:
@@ -164,7 +167,8 @@ class _Cutter(Wrapper):
     def _check_shape(self, name: str, leaf: Any, views: Mapping[str, Index]) -> None:
         if self.cut.indices(name, jnp.shape(leaf)) != views:
             raise TreeError(
-                f"The gradient of {name!r} has shape {jnp.shape(leaf)}, which is not its own."
+                f"The gradient of {name!r} has shape {jnp.shape(leaf)}, which is not the shape "
+                "of the parameter."
             )
 
     def _merge(self, tree: Tree, views: _Views, like: Tree) -> Tree:
@@ -180,7 +184,7 @@ class _Cutter(Wrapper):
 
 
 def _is_whole(node: Any) -> bool:
-    # A box goes with its leaf, as the sharding that it names does not fit a slice.
+    # Replace the Flax wrapper with its leaf, because its sharding annotation does not fit a slice.
     return isinstance(node, Rows | nnx.Variable | meta.AxisMetadata)
 
 
@@ -193,7 +197,7 @@ def _dense(name: str, leaves: Mapping[str, Any]) -> Any:
 
 
 def _split_flags(active: Any, views: _Views) -> Any:
-    """`active`, with a flag for each view where it has a vector for their leaf."""
+    """Replaces each vector of flags in `active` with one flag for each view."""
 
     def split(name: str, flag: Any) -> Any:
         if name not in views or jnp.shape(flag)[:1] != (len(views[name]),):

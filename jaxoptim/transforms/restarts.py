@@ -1,4 +1,4 @@
-"""Wrappers that start an optimizer's state somewhere else, or start it again."""
+"""Wrappers that start an optimizer's step count above 0, or reset its state."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,9 +27,9 @@ def starting_at(
 def resetting(
     tx: optax.GradientTransformation, rate: Callable[[jax.Array], Any]
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, with the state of its towers wiped whenever `rate` differs from the last call's.
+    """Wraps `tx` so that the state of its towers is reset whenever the value of `rate` changes.
 
-    `rate` is read at the step at which the optimizers in `tx` read their schedules.
+    `rate` is evaluated at the same step as the schedules of the optimizers in `tx`.
     """
     return _Resetter(stage_of(tx), rate).as_optax()
 
@@ -54,7 +54,7 @@ class _HeadStart(Wrapper):
 
 
 class ResetState(NamedTuple):
-    """The state of `resetting`: the calls so far, and the last one's rate, or −1 if unknown."""
+    """The state of `resetting`: the number of calls, and the last call's rate (−1 if unknown)."""
 
     calls: jax.Array
     rate: jax.Array
@@ -62,7 +62,7 @@ class ResetState(NamedTuple):
 
 
 def forget_rate(state: Any) -> Any:
-    """`state`, where `resetting` will not take the next call's rate for a change."""
+    """Marks the last rate as unknown, so that the next call does not reset the state."""
     return map_states(lambda n: n._replace(rate=jnp.full_like(n.rate, -1)), state, ResetState)
 
 

@@ -83,7 +83,7 @@ def test_cerebras_adafactor_survives_rows_and_columns_without_gradient():
         ("pretrained_bert", "BertAdam", dict(lr=1, warmup=100), "warmup should be"),
         ("pretrained_bert", "BertAdam", dict(lr=1, t_total=0), "t_total"),
         ("pretrained_bert", "BertAdam", dict(lr=1, schedule="warmup_cosin"), "warmup_cosine"),
-        ("pretrained_bert", "BertAdam", dict(lr=1, schedule=abs, t_total=9), "takes the place"),
+        ("pretrained_bert", "BertAdam", dict(lr=1, schedule=abs, t_total=9), "replaces warmup"),
         ("apex", "FusedAdam", dict(amsgrad=True), "amsgrad can only be False"),
         ("apex", "FusedAdam", dict(bias_correction="no"), "bias_correction"),
     ],

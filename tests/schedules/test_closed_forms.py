@@ -166,7 +166,7 @@ def test_a_jax_function_traces_but_cannot_be_stored():
         (
             "ChainedScheduler",
             dict(schedulers=[1.0, schedules.cosine_annealing(1, 5, 0.1)]),
-            "no product",
+            "not a product",
         ),
         ("ReduceLROnPlateau", {}, "reduce_on_plateau"),
     ],

@@ -22,7 +22,7 @@ import bridges
 import jaxoptim
 from jaxoptim import ConfigError, Group, Recipe, TaskScheduler, TreeError
 from jaxoptim.recipe.loop import Loop
-from jaxoptim.training.batches import Position, Turn, turns
+from jaxoptim.training.batches import Position, StepInput, step_inputs
 from jaxoptim.training.log_clock import LogClock
 from tests.training.runs import assert_same, assert_same_run
 from tests.training.towers import WEIGHTS, Towers, loss_fn, make_batches
@@ -38,7 +38,9 @@ def learn(model=None, optimizer=SGD, loss_fn=loss_fn, batches=None, **keywords):
 
 
 def order(scheduler, loaders=LOADERS, start=(0, 0), epochs=1, **loop):
-    steps = turns(loaders, Loop(task_scheduler=scheduler, **loop), Position(*start), epochs, None)
+    steps = step_inputs(
+        loaders, Loop(task_scheduler=scheduler, **loop), Position(*start), epochs, None
+    )
     return " ".join("+".join(turn.batches) for turn in steps)
 
 
@@ -85,10 +87,10 @@ def test_loaders_may_be_functions_and_held_out_ones_are_left_out():
 )
 def test_when_logs_are_due(every, unit, expected):
     clock, loop = LogClock(), Loop(log_every=every, log_unit=unit)
-    steps = enumerate(turns([np.ones(3)] * 100, loop, Position(0, 0), None, 250), start=1)
+    steps = enumerate(step_inputs([np.ones(3)] * 100, loop, Position(0, 0), None, 250), start=1)
     assert [step for step, turn in steps if clock.tick(loop, turn, step)] == list(expected)
     with pytest.raises(ConfigError, match="length of an epoch"):
-        clock.tick(Loop(log_every=0.5, log_unit="epoch"), Turn([], 0, 1, 0), 1)
+        clock.tick(Loop(log_every=0.5, log_unit="epoch"), StepInput([], 0, 1, 0), 1)
 
 
 def with_outputs(model, batch):
@@ -324,7 +326,7 @@ def test_a_whole_file_turns_the_features_on(tmp_path, monkeypatch):
         (dict(batches=LOADERS, task_scheduler=TaskScheduler(n_batches={"z": 1})), "loader 'z'"),
         (dict(batches={"x": [], "y": [1]}, task_scheduler=TaskScheduler("mixed", True)), "'x' has"),
         (dict(best={"loss": "least"}), "best should be 'min' or 'max'"),
-        (dict(patience=2, evaluate=dict), "patience= needs a figure"),
+        (dict(patience=2, evaluate=dict), "patience= needs a metric"),
         (dict(log_every=0.5), "log_every"),
         (dict(log_unit="step"), "log_unit"),
         (dict(writer="tensorboard"), "TensorBoardWriter"),

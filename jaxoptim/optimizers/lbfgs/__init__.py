@@ -1,4 +1,4 @@
-"""L-BFGS, the one optimizer that works on the whole tree at once."""
+"""L-BFGS, the only optimizer that works on the whole tree at once."""
 
 from jaxoptim.optimizers.lbfgs.transformation import lbfgs
 

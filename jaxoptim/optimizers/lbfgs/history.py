@@ -1,4 +1,4 @@
-"""L-BFGS's memory of curvature, and the direction that it gives."""
+"""The curvature history of L-BFGS, and the search direction that is computed from it."""
 
 from typing import NamedTuple
 
@@ -7,22 +7,22 @@ import jax.numpy as jnp
 
 from jaxoptim.optimizers.lbfgs.vectors import Vector, add, dot, scale, select
 
-_LEAST_CURVATURE = 1e-10
+_MIN_CURVATURE = 1e-10
 
 
 class History(NamedTuple):
-    """The last pairs of gradient change y and step s, in a ring along each array's first axis."""
+    """The latest pairs of gradient change y and step s, in a ring buffer along the first axis."""
 
     old_dirs: Vector  # y
     old_stps: Vector  # s
     ro: jax.Array  # 1/(y·s)
     H_diag: jax.Array  # The scale of the initial inverse Hessian.
-    pairs: jax.Array  # How many were ever stored. The next goes to this index, modulo the size.
+    pairs: jax.Array  # The number ever stored. The next pair goes to this index, modulo the size.
 
     def remember(self, y: Vector, s: Vector) -> "History":
-        """Adds a pair in place of the oldest, unless it shows no curvature."""
+        """Replaces the oldest pair with a new one, unless its curvature is too small."""
         curvature = dot(y, s)
-        useful = curvature > _LEAST_CURVATURE
+        useful = curvature > _MIN_CURVATURE
         index = jnp.where(useful, self.pairs % len(self.ro), len(self.ro))
         old_dirs, old_stps, ro = jax.tree.map(
             lambda ring, new: ring.at[index].set(new, mode="drop"), self[:3], (y, s, 1 / curvature)

@@ -15,11 +15,11 @@ from jaxoptim.optimizers.lbfgs.line_search import Point, strong_wolfe
 from jaxoptim.optimizers.lbfgs.vectors import Vector, add, dot, max_abs, scale, select, sum_abs
 
 Objective: TypeAlias = Callable[[Vector], tuple[jax.Array, Vector]]
-"""From a displacement of the parameters to the loss and the gradient there."""
+"""Maps a displacement of the parameters to the loss and the gradient at that point."""
 
 
 class Memory(NamedTuple):
-    """What lasts from one update to the next, under torch's names."""
+    """The state that is kept between updates. The fields have torch's names."""
 
     history: History
     d: Vector
@@ -53,7 +53,7 @@ class LBFGS(Hyperparameters):
 
     @property
     def evaluates(self) -> bool:
-        """Whether an update looks at the objective anywhere but where it starts."""
+        """Whether an update evaluates the objective at any point except its starting point."""
         return self.max_iter > 1 or self.line_search_fn is not None
 
     @property
@@ -65,9 +65,9 @@ class LBFGS(Hyperparameters):
     ) -> tuple[Vector, Memory]:
         """The displacement that one `optimizer.step(closure)` makes, and the new memory."""
         zero = jnp.zeros((), jnp.int32)
-        at_rest = jax.tree.map(no_update, grad)
+        no_move = jax.tree.map(no_update, grad)
         done = self._converged(grad) | jnp.logical_not(proceed)
-        start = _Progress(memory, at_rest, loss, grad, zero, zero + proceed, done)
+        start = _Progress(memory, no_move, loss, grad, zero, zero + proceed, done)
         end = jax.lax.while_loop(lambda p: ~p.done, lambda p: self._iterate(objective, p), start)
         return end.moved, end.memory._replace(func_evals=memory.func_evals + end.evaluations)
 
@@ -76,7 +76,7 @@ class LBFGS(Hyperparameters):
 
     def _iterate(self, objective: Objective, progress: _Progress) -> _Progress:
         old, grad = progress.memory, progress.grad
-        # At the first iteration the last step is zero, so nothing is remembered.
+        # In the first iteration the previous step is zero, so no pair is stored.
         history = old.history.remember(add(grad, -1, old.prev_flat_grad), scale(old.t, old.d))
         d = history.direction(grad)
         t = self.learning_rate * jnp.where(old.n_iter == 0, jnp.minimum(1, 1 / sum_abs(grad)), 1)
@@ -118,7 +118,7 @@ class LBFGS(Hyperparameters):
         if self.line_search_fn is not None:
             budget = self.evaluation_limit - progress.evaluations
             return strong_wolfe(probe, here, t, max_abs(d), budget)
-        more = progress.iterations < self.max_iter  # The last point's gradient has no use.
+        more = progress.iterations < self.max_iter  # The last point's gradient is not needed.
         unseen = here._replace(t=t)
         there = jax.lax.cond(more, probe, lambda _: unseen, t) if self.evaluates else unseen
         return there, more.astype(jnp.int32)

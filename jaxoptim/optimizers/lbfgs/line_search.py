@@ -1,7 +1,11 @@
 """A line search for the strong Wolfe conditions that tries the same step lengths as torch's.
 
-It is Algorithms 3.5 and 3.6 of Nocedal and Wright (2006): widen until an acceptable step is
-bracketed, then zoom in. Both phases share one loop, so the objective is compiled once.
+It follows Algorithms 3.5 and 3.6 of Nocedal and Wright (2006):
+
+1. Widen the interval until it brackets an acceptable step.
+2. Zoom in on that step.
+
+Both phases share one loop, so that the objective is compiled only once.
 """
 
 from collections.abc import Callable
@@ -49,14 +53,14 @@ def strong_wolfe(
     direction_size: jax.Array,
     budget: jax.Array,
 ) -> tuple[Point, jax.Array]:
-    """The point that the search settles on, and how many evaluations it took.
+    """Returns the point that the search accepts, and the number of evaluations it took.
 
     Args:
         probe: Evaluates the objective at a step length.
         start: The point at length 0.
         t: The first length to try.
-        direction_size: The direction's largest entry.
-        budget: How many evaluations may follow the first.
+        direction_size: The largest absolute entry of the direction.
+        budget: The number of evaluations allowed after the first.
     """
 
     def too_high(point: Point) -> jax.Array:
@@ -70,7 +74,8 @@ def strong_wolfe(
         rose = too_high(new) | ((search.evaluations > 1) & (new.loss >= last.loss))
         found = ~spent & ~rose & flat(new)
         bracketed = spent | rose | found | (new.slope >= 0)
-        # A found point is both ends. A spent budget leaves the better of `start` and `new`.
+        # An accepted point becomes both ends. If the budget is spent, the better of `start` and
+        # `new` is kept.
         first = select(spent, start, select(found | ~bracketed, new, last))
         return search._replace(
             first=first,
@@ -112,7 +117,7 @@ def strong_wolfe(
 
 
 def _trial_inside(search: _Search) -> tuple[jax.Array, jax.Array]:
-    """The next length to try. It may come within a tenth of an end once, but not twice running."""
+    """The next length to try. It may not be within 10% of an end twice in a row."""
     left = jnp.minimum(search.first.t, search.second.t)
     right = jnp.maximum(search.first.t, search.second.t)
     t = _cubic_minimum(search.first, search.second, left, right)
@@ -124,7 +129,7 @@ def _trial_inside(search: _Search) -> tuple[jax.Array, jax.Array]:
 
 
 def _cubic_minimum(a: Point, b: Point, lowest: jax.Array, highest: jax.Array) -> jax.Array:
-    """The minimum, within bounds, of the cubic through two points; the middle if it has none."""
+    """The minimum, within bounds, of the cubic through two points. The midpoint if it has none."""
     (t1, f1, g1), (t2, f2, g2) = select(a.t <= b.t, (a[:3], b[:3]), (b[:3], a[:3]))
     d1 = g1 + g2 - 3 * (f1 - f2) / (t1 - t2)
     discriminant = d1 * d1 - g1 * g2

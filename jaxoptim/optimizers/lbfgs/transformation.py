@@ -39,21 +39,23 @@ def lbfgs(
     line_search_fn: Literal["strong_wolfe"] | None = None,
     maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.LBFGS`: Nocedal (1980). One update is one `optimizer.step(closure)`.
+    """`torch.optim.LBFGS`: Nocedal (1980). One update equals one `optimizer.step(closure)`.
 
-    It runs up to `max_iter` iterations of
+    An update runs up to `max_iter` iterations of:
 
         d = −H·g, with H from the last `memory_size` steps and changes of the gradient
-        θ ← θ + t·d, with t = η, or found by a strong Wolfe line search that starts there
+        θ ← θ + t·d, with t = η, or found by a strong Wolfe line search that starts at η
 
-    and the very first t is scaled by min(1, 1/‖g‖₁). Call it as you would `optax.lbfgs`:
+    In the first iteration of the run, t is scaled by min(1, 1/‖g‖₁). Call it like `optax.lbfgs`:
 
         tx.update(grads, state, params, value=loss, value_fn=loss_fn)
 
-    `value` may be left out, and further keywords that `value_fn` takes are passed to it. With
-    `max_iter=1` and no line search it needs no `value_fn`. An inactive parameter counts as having
-    zero gradient, as in torch. The memory is allocated at once: 2·`memory_size` copies of the
-    parameters. `optax.lbfgs` makes one iteration an update, with another line search.
+    `value` is optional. Other keywords that `value_fn` accepts are passed to it. With `max_iter=1`
+    and no line search, `value_fn` is not needed.
+
+    As in torch, an inactive parameter is treated as having a zero gradient. `init` allocates the
+    whole history, which is 2·`memory_size` copies of the parameters. `optax.lbfgs` runs one
+    iteration per update, and uses a different line search.
     """
     settings = LBFGS(
         learning_rate=learning_rate,
@@ -107,10 +109,10 @@ class _Transformation(Stage):
         dtype = memory.t.dtype
         objective = self._objective(gradients, params, dtype, extra)
         grad = {n: jnp.asarray(g.dense(), memory.d[n].dtype) for n, g in gradients.items()}
-        grad, loss = self._downhill((grad, extra.get("value")))
+        grad, loss = self._for_minimizing((grad, extra.get("value")))
         if loss is None:
-            at_rest = jax.tree.map(jnp.zeros_like, grad)
-            loss = objective(at_rest)[0] if self.settings.evaluates else 0.0
+            no_move = jax.tree.map(jnp.zeros_like, grad)
+            loss = objective(no_move)[0] if self.settings.evaluates else 0.0
 
         settings = self.settings.at(state.count, **extra).cast(dtype)
         loss, proceed = jnp.asarray(loss, dtype), extra.get("proceed", True)
@@ -122,8 +124,8 @@ class _Transformation(Stage):
         rate = overwrite(state.rate, settings.learning_rate)
         return updates, _write(state, memory)._replace(count=count, rate=rate)
 
-    def _downhill(self, values: Tree) -> Tree:
-        """Losses and gradients as those of a function to minimize."""
+    def _for_minimizing(self, values: Tree) -> Tree:
+        """Negates losses and gradients if the objective is to be maximized."""
         return jax.tree.map(jnp.negative, values) if self.settings.maximize else values
 
     def _objective(
@@ -141,7 +143,7 @@ class _Transformation(Stage):
         def objective(moved: Vector) -> tuple[jax.Array, Vector]:
             keywords = _keywords_of(value_fn, extra)
             point = optax.apply_updates(params, with_leaves(params, moved))
-            loss, grads = self._downhill(jax.value_and_grad(value_fn)(point, **keywords))
+            loss, grads = self._for_minimizing(jax.value_and_grad(value_fn)(point, **keywords))
             # For a complex parameter, JAX's gradient is the conjugate of the steepest ascent.
             return loss.astype(dtype), {
                 name: choose(gradients[name].active, grad.conj(), jnp.zeros_like(grad)).astype(
@@ -155,10 +157,10 @@ class _Transformation(Stage):
 
 def _keywords_of(value_fn: Callable[..., Any], extra: dict[str, Any]) -> dict[str, Any]:
     """The extra arguments of `update` that are meant for `value_fn`."""
-    ours = ("value", "grad", "value_fn", *STEERING)
+    reserved = ("value", "grad", "value_fn", *STEERING)
     parameters = inspect.signature(value_fn).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return {k: v for k, v in extra.items() if k not in ours and (takes_any or k in parameters)}
+    return {k: v for k, v in extra.items() if k not in reserved and (takes_any or k in parameters)}
 
 
 def _read(state: RuleState) -> Memory:

@@ -1,4 +1,4 @@
-"""A tree of arrays as one real vector, without flattening it, so that it keeps its sharding."""
+"""Vector operations on a tree of arrays. The tree is not flattened, so it keeps its sharding."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +13,7 @@ _Tree = TypeVar("_Tree")
 
 
 def dot(a: Vector, b: Vector) -> jax.Array:
-    """The inner product. As in torch, a complex number is two real ones."""
+    """The inner product. As in torch, a complex number counts as two real numbers."""
     return jnp.stack([whole_sum((a[name].conj() * b[name]).real) for name in a]).sum()
 
 

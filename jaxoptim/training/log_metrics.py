@@ -1,4 +1,4 @@
-"""The figures of one log: losses, the optimizer's readings, and the user's own scores."""
+"""Collects the metrics of one log: the losses, the optimizer's metrics and the user's scores."""
 
 import dataclasses
 import warnings
@@ -14,20 +14,20 @@ from jaxoptim.training.losses import RunningLosses
 from jaxoptim.training.outputs import Outputs
 from jaxoptim.transforms.metrics import metrics
 
-Figures: TypeAlias = dict[str, float]
+Metrics: TypeAlias = dict[str, float]
 Scorer: TypeAlias = Callable[[Any], Mapping[str, Any]]
 
 
 @dataclasses.dataclass
-class FigureReader:
-    """Collects the figures.
+class MetricReader:
+    """Collects the metrics of each log.
 
     Attributes:
         weights: The weight of each task.
         evaluate: The user's function of the model.
         score: The user's function of the training outputs.
-        awaited: The figures that something reads, until they have been seen or missed once. For
-            each, what it is for, and whether the run can go on without it.
+        awaited: The metrics that the first log must contain. Each name maps to what needs the
+            metric, and to whether the run can continue without it.
     """
 
     weights: Mapping[str, float]
@@ -40,44 +40,44 @@ class FigureReader:
         for name in "loss", WEIGHTED_LOSS, *(f"loss/{task}" for task in self.weights):
             self.awaited.pop(name, None)
 
-    def of_training(self, epoch: int, running: RunningLosses, opt_state: Any) -> Figures:
-        """The running losses and the optimizer's readings. It waits for the device."""
+    def of_training(self, epoch: int, running: RunningLosses, opt_state: Any) -> Metrics:
+        """The running losses and the optimizer's metrics. This waits for the device."""
         readings = {name: x.item() for name, x in jax.device_get(metrics(opt_state)).items()}
-        figures = {"epoch": epoch, **running.means(), **readings}
-        if self._wants_weighted and "loss" in figures:
-            figures[WEIGHTED_LOSS] = float(jax.device_get(running).weighted(self.weights))
-        return figures
+        values = {"epoch": epoch, **running.means(), **readings}
+        if self._wants_weighted and "loss" in values:
+            values[WEIGHTED_LOSS] = float(jax.device_get(running).weighted(self.weights))
+        return values
 
-    def with_scores(self, figures: Figures, learner: Learner, outputs: Outputs) -> Figures:
-        """`figures` and what the user's functions return."""
+    def with_scores(self, values: Metrics, learner: Learner, outputs: Outputs) -> Metrics:
+        """Adds the results of the user's `score` and `evaluate` functions."""
         if self.score is not None:
             if (joined := outputs.take()) is None:
                 raise ConfigError(
                     "score= reads the outputs of loss_fn, but it returned none. Return a pair: "
                     "({task: loss}, outputs)."
                 )
-            figures = figures | _numbers("score", self.score(joined))
+            values = values | _numbers("score", self.score(joined))
         if self.evaluate is not None:
             scores = _numbers("evaluate", self.evaluate(learner.for_evaluation()))
-            shadowed = {f"train/{name}": figures[name] for name in scores if name in figures}
-            figures = figures | shadowed | scores
-        self._check_awaited(figures)
-        return figures
+            shadowed = {f"train/{name}": values[name] for name in scores if name in values}
+            values = values | shadowed | scores
+        self._check_awaited(values)
+        return values
 
-    def _check_awaited(self, figures: Figures) -> None:
+    def _check_awaited(self, values: Metrics) -> None:
         awaited, self.awaited = self.awaited, {}
         for name, (purpose, is_optional) in awaited.items():
-            if name not in figures:
+            if name not in values:
                 message = (
-                    f"{purpose} is {name!r}, but the log has no such figure. Return it from "
-                    f"evaluate=, or name another. {suggestion(name, figures)}"
+                    f"{purpose} is {name!r}, but the log has no such metric. Return it from "
+                    f"evaluate=, or name another. {suggestion(name, values)}"
                 )
                 if not is_optional:
                     raise ConfigError(message)
                 warnings.warn(message, stacklevel=2)
 
 
-def _numbers(function: str, scores: Any) -> Figures:
+def _numbers(function: str, scores: Any) -> Metrics:
     if not isinstance(scores, Mapping):
         raise ConfigError(f"{function}= returned {scores!r:.60}. Return {{name: number}}.")
     numbers = {}
