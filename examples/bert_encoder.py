@@ -1,12 +1,12 @@
-"""BERT with a classification head in Flax NNX, to go on from a Hugging Face Trainer folder.
+"""BERT with a classification head in Flax NNX, which continues a Hugging Face Trainer run.
 
     model = nnx.eval_shape(lambda: Classifier(Config.read(folder), nnx.Rngs(0)))
     run = bridges.load(folder, like=model, rename=flax_name)
     optimizer = run.nnx_optimizer(model)
     loss = train_step(model, optimizer, batch)
 
-It computes what `BertForSequenceClassification` does with dropout off, for all-MiniLM-L6-v2 or any
-other BERT.
+It computes the same as `BertForSequenceClassification` with dropout off, for all-MiniLM-L6-v2 or
+any other BERT.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ _RENAMES = {
 
 
 def flax_name(name):
-    """This model's name for one of transformers' weights. The bridge knows the layouts."""
+    """This model's name for a transformers weight. The bridge converts the layouts itself."""
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,7 +1,7 @@
-"""Llama in Flax NNX, as TPU codebases write it: the layers are stacked, and run under a scan.
+"""Llama in Flax NNX, in the style of TPU codebases: the layers are stacked and run in a scan.
 
 The names are those of transformers' `LlamaForCausalLM`, except that the gate and up projections
-are one kernel. `bridges.load(folder, like=model, join=JOIN)` fills it.
+share one kernel. `bridges.load(folder, like=model, join=JOIN)` loads a checkpoint into it.
 """
 
 import functools
@@ -18,7 +18,7 @@ Linear = functools.partial(nnx.Linear, use_bias=False)
 
 
 def rotate(x, theta):
-    """Rotary positions, for (batch, position, head, feature)."""
+    """Applies rotary position embeddings to an array of (batch, position, head, feature)."""
     size = x.shape[-1]
     angles = jnp.arange(x.shape[1])[:, None, None] / theta ** (jnp.arange(0, size, 2) / size)
     (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)

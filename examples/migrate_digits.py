@@ -1,4 +1,4 @@
-"""Trains on handwritten digits in torch, moves to Flax half-way, and goes on in both."""
+"""Trains on handwritten digits in torch, migrates to Flax half-way, and continues in both."""
 
 import sys
 from pathlib import Path
@@ -63,7 +63,7 @@ def flax_step(model, optimizer, x, y):
 
 
 def usual_port(model):
-    """The same settings in stock optax, with fresh state, and the schedule moved on to SWITCH."""
+    """The same settings in plain optax, with new state and the schedule advanced to SWITCH."""
 
     def adamw(peak):
         rate = optax.warmup_cosine_decay_schedule(peak / 100, peak, WARMUP, STEPS)
@@ -113,12 +113,12 @@ for name, outputs in logits.items():
 gap, port_gap = np.abs(in_flax - in_torch), np.abs(in_port - in_torch)
 print(f"Largest loss gap to torch over the {STEPS - SWITCH} steps after the switch:")
 print(f"  jaxoptim                  {gap.max():.1e}")
-print(f"  stock optax, fresh state  {port_gap.max():.1e}")
+print(f"  plain optax, fresh state  {port_gap.max():.1e}")
 
 _, (curves, gaps) = plt.subplots(1, 2, figsize=(10, 3.4), layout="constrained")
 after = np.arange(SWITCH, STEPS)
 curves.semilogy([*before, *in_torch], color="0.75", linewidth=2.5, label="torch")
-for losses, style in (in_port, ("C1", "stock optax, fresh state")), (in_flax, ("C0", "jaxoptim")):
+for losses, style in (in_port, ("C1", "plain optax, fresh state")), (in_flax, ("C0", "jaxoptim")):
     curves.plot(after, losses, style[0], linewidth=0.7, label=style[1])
     gaps.semilogy(after, np.abs(losses - in_torch), f"{style[0]}.", markersize=3)
 curves.axvline(SWITCH, color="black", linestyle=":", linewidth=1)
@@ -129,4 +129,4 @@ plot = Path(sys.argv[1] if sys.argv[1:] else "digits.png")
 plt.savefig(plot, dpi=110)
 print(f"The curves are in {plot}.")
 if not gap.max() < 1e-4:
-    sys.exit("The Flax run left torch's curve.")
+    sys.exit("The loss in Flax differs from the loss in torch.")

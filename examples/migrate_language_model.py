@@ -1,10 +1,10 @@
-"""A language model leaves the Hugging Face Trainer part-way, and goes on in JAX in two ways.
+"""Moves a language model from the Hugging Face Trainer to JAX during training, in two ways.
 
     JAX_NUM_CPU_DEVICES=2 python -m examples.migrate_language_model [model's name or folder]
 
-The Trainer fine-tunes SmolLM2 with gradient accumulation and masked labels, and saves once. From
-that folder the run goes on in stacked Flax layers, and through `bridges.as_jax`, both on a mesh of
-all devices. Their losses are printed beside those that the Trainer went on to get.
+The Trainer fine-tunes SmolLM2 with gradient accumulation and masked labels, and saves once. The run
+then continues from that folder, in stacked Flax layers and with `bridges.as_jax`, on a mesh of all
+devices. The script prints both losses next to the Trainer's own.
 """
 
 import functools
@@ -43,7 +43,7 @@ def examples(tokenizer, count):
 
 
 def fine_tune(name, folder):
-    """The Trainer's checkpoint, the micro-batches after it, and its loss at every update."""
+    """Returns the checkpoint, the micro-batches after it, and the loss of every update."""
     batches, size = [], max(2, jax.device_count())
 
     def collate(rows):
@@ -89,7 +89,7 @@ def as_tensors(batch):
 
 
 def train(run, loss_of, batches):
-    """The loss of each update. The batch, the weights and Adam's moments are split over a mesh."""
+    """Returns the loss of each update. The batch, weights and moments are sharded over a mesh."""
     mesh = jax.sharding.Mesh(jax.devices(), ("data",))
 
     def sharding(leaf):
@@ -138,7 +138,7 @@ def in_flax(checkpoint, batches):
 
 
 def through_as_jax(checkpoint, batches):
-    # Here it is two.
+    # Here, the migration is these two lines.
     run = bridges.load(checkpoint)
     apply = bridges.as_jax(torch_model(checkpoint))
     return train(run, lambda params, batch: apply(params, **batch).loss, batches)

@@ -1,6 +1,6 @@
 """Trains two tasks on handwritten digits, where each batch has labels for only one of them.
 
-Give it a folder, stop it with Ctrl-C and start it again: it goes on from its last checkpoint.
+Pass a folder to save checkpoints. If you stop it with Ctrl-C, the next start resumes from there.
 """
 
 import sys
@@ -39,7 +39,7 @@ def loss_fn(model, batch):
 
 
 def batches(epoch):
-    """Two batches of digits for each one of odd or even, in an order that the epoch decides."""
+    """Two "digit" batches for each "odd" batch, shuffled with the epoch as the seed."""
     shuffled = np.random.default_rng(epoch).permutation(train).reshape(-1, BATCH)
     for index, rows in enumerate(shuffled):
         task = "odd" if index % 3 == 2 else "digit"
@@ -50,8 +50,8 @@ def accuracy(task):
     return np.mean(model(images[test])[task].argmax(1) == labels[task][test])
 
 
-def report(step, figures):
-    scores = (f"{t}: loss {figures[f'loss/{t}']:.3f}, test {accuracy(t):.1%}" for t in TASKS)
+def report(step, metrics):
+    scores = (f"{t}: loss {metrics[f'loss/{t}']:.3f}, test {accuracy(t):.1%}" for t in TASKS)
     print(f"step {step:3}  ", "   ".join(scores))
 
 
