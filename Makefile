@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 
 .PHONY: demo test test-all test-slow test-originals test-tpu test-installs dist bench bench-gpu lint
-.PHONY: test-oldest test-colab test-newest docs
+.PHONY: test-oldest test-colab test-newest docs tables
 .NOTPARALLEL:
 
 demo: $(INSTALLED)
@@ -51,6 +51,9 @@ bench-gpu:
 # Fails on a broken link or anchor, and on a public name that the API reference does not show.
 docs: $(INSTALLED)-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+tables: $(INSTALLED)
+	$(BIN)/python tools/tables.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -22,6 +22,8 @@ theme:
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc:
@@ -78,6 +80,7 @@ nav:
       - docs/consistency.md
       - docs/emmental.md
       - docs/slm-lab.md
+      - docs/other-sources.md
   - Check accuracy and speed:
       - docs/parity.md
       - docs/performance.md

@@ -23,6 +23,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for page in list(paths):
         targets = re.findall(r"\]\(([^)#\s]+)", page.read_text(encoding="utf-8"))
         paths |= {(page.parent / target).resolve() for target in targets}
+    paths |= {ROOT / style for style in config.extra_css}
     theme = [file for file in files if file.src_dir != config.docs_dir]
     ours = [
         File(str(path.relative_to(ROOT)), str(ROOT), config.site_dir, config.use_directory_urls)

@@ -1,12 +1,11 @@
 """`jaxoptim list`."""
 
-import inspect
 from typing import Annotated
 
 import typer
 
 from bridges.cli.output import print_json, print_table, say
-from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES, Entry
+from jaxoptim.core.registry import OPTIMIZERS, SCHEDULES
 from jaxoptim.dialects.schema import one_of, parse
 
 
@@ -31,16 +30,7 @@ def list_all(
     for name, kinds in found.items():
         for kind, entries in kinds.items():
             if entries:
-                rows = [(entry.name, _signature(entry)) for entry in entries]
+                rows = [(entry.name, entry.signature()) for entry in entries]
                 print_table([f"{name} {kind}", "arguments"], rows)
                 say()
     say("torch's ReduceLROnPlateau needs a metric, so it is a wrapper: jaxoptim.reduce_on_plateau.")
-
-
-def _signature(entry: Entry) -> str:
-    defaults = {name: entry.default(name) for name in entry.spelling}
-    ordered = sorted(defaults.items(), key=lambda item: item[1] is not inspect.Parameter.empty)
-    return ", ".join(
-        name if default is inspect.Parameter.empty else f"{name}={default!r}"
-        for name, default in ordered
-    )

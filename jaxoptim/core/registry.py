@@ -1,4 +1,4 @@
-"""Optimizers and schedules by the names, and in the spelling, of their sources."""
+"""Optimizers and schedules by the names and the argument names that their sources use."""
 
 import dataclasses
 import inspect
@@ -12,13 +12,13 @@ _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 Spelling: TypeAlias = Mapping[str, str | tuple[str, ...]]
 
 OPTAX_ONLY = "optax only"
-"""`Annotated` metadata for an argument of a factory that comes from optax, and no source has."""
+"""`Annotated` metadata for an argument of a factory that optax has but no source has."""
 
 CLOSED_SOURCES = (
     *("torch", "cerebras", "slm_lab", "pretrained_bert", "emmental", "apex"),
     *("recap", "consistency"),  # These have only schedules.
 )
-# Users could register under these names before they were built in, and so they still can.
+# Users could register under the added names before they were built in, so that is still allowed.
 BUILT_IN_SOURCES = (
     *CLOSED_SOURCES,
     *("transformers", "torchrec"),
@@ -27,25 +27,25 @@ BUILT_IN_SOURCES = (
 
 
 def parts_of(ours: str | tuple[str, ...]) -> tuple[str, ...]:
-    """The factory's arguments that one of the source's stands for."""
+    """The factory's arguments that correspond to one argument of the source."""
     return (ours,) if isinstance(ours, str) else ours
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entry:
-    """A factory, and how a source spells its name and arguments.
+    """A factory, and the names that a source gives to it and to its arguments.
 
     Attributes:
-        source: The stack that it comes from, such as "torch".
+        source: The package that it comes from, such as "torch".
         name: The source's name for it.
         factory: The typed function that builds it.
-        spelling: Each of the source's arguments, with the factory's name for it, or its names
-            for the parts of a tuple.
+        spelling: Each of the source's arguments, with the factory's name for it. A tuple has
+            one name for each of its parts.
         ignored: Arguments that are accepted and change nothing.
         fixed: Arguments that the source stores but that can have only one value.
-        torch_class: Its class in torch or the dotted path to that, if the bridge has no copy.
-        own_rate: For an optimizer whose rate may be None, the rate that it then gives itself, as
-            a function of its arguments and the step.
+        torch_class: Its torch class, or the dotted path of that, if the bridge has no reference.
+        own_rate: The learning rate that the optimizer chooses itself if its rate is None. It is a
+            function of the optimizer's arguments and the step.
     """
 
     source: str
@@ -67,6 +67,13 @@ class Entry:
             return parameters[ours].default
         return tuple(parameters[part].default for part in ours)
 
+    def signature(self) -> str:
+        """The source's arguments and their defaults as text. The required arguments come first."""
+        defaults = {name: self.default(name) for name in self.spelling}
+        required = [name for name in defaults if defaults[name] is inspect.Parameter.empty]
+        optional = [f"{name}={defaults[name]!r}" for name in defaults if name not in required]
+        return ", ".join([*required, *optional])
+
     def rate(self, arguments: Mapping[str, Any], step: Any) -> Any:
         """An optimizer's learning rate after `step` updates, given its arguments."""
         argument = self.respell("learning_rate")
@@ -76,7 +83,7 @@ class Entry:
         return rate(step) if callable(rate) else rate
 
     def build(self, arguments: Mapping[str, Any]) -> Any:
-        """Calls the factory with arguments in the source's spelling, which errors use too."""
+        """Calls the factory with the source's argument names. Errors use those names too."""
         translated = dict(pair for item in arguments.items() for pair in self._translate(*item))
         parameters = inspect.signature(self.factory).parameters
         for argument, ours in self.spelling.items():
@@ -127,7 +134,7 @@ def _key(name: Any) -> str:
 
 
 def _home(factory: Any) -> Any:
-    """The path of a module's function. Any other callable is only ever itself."""
+    """What identifies a factory: the path of a module's function, or else the object itself."""
     has_path = inspect.isfunction(factory) and "<" not in factory.__qualname__
     return (factory.__module__, factory.__qualname__) if has_path else factory
 
@@ -158,7 +165,7 @@ class Registry:
         torch_class: str | None = None,
         **renamed: str | tuple[str, ...],
     ) -> Callable[[_Factory], _Factory]:
-        """A decorator that enters a factory. `renamed` maps the source's arguments to its own."""
+        """Returns a decorator that adds a factory. `renamed` becomes its `spelling`."""
 
         def enter(factory: _Factory) -> _Factory:
             self.add(source, name, factory, renamed, fixed or {}, torch_class)
@@ -175,7 +182,7 @@ class Registry:
         fixed: Mapping[str, Any],
         torch_class: type | str | None = None,
     ) -> None:
-        """Enters a factory. It replaces only a built-in one, or its own earlier definition."""
+        """Adds a factory. It may replace only a built-in one, or its own earlier definition."""
         old = self._entries.get(source, {}).get(_key(name))
         if old and not _is_built_in(old.factory) and _home(old.factory) != _home(factory):
             raise ConfigError(f"{source} already has the {self._kind} {name!r}. Rename yours.")
@@ -184,16 +191,16 @@ class Registry:
         taken = {part for ours in spelling.values() for part in parts_of(ours)}
         taken |= {key for key, p in parameters.items() if _is_optax_only(p)}
         spelling |= {ours: ours for ours in parameters if ours not in taken}
-        # A factory that takes an argument of such a name means something by it.
+        # An argument is not ignored if the factory has one of that name.
         ignored = self._ignored.difference(spelling)
         self.put(Entry(source, name, factory, spelling, ignored, fixed, torch_class))
 
     def put(self, entry: Entry) -> None:
-        """Enters a whole entry, in place of any of the same name."""
+        """Adds an entry, and replaces one that has the same name."""
         self._entries.setdefault(entry.source, {})[_key(entry.name)] = entry
 
     def find(self, name: str, source: str) -> Entry:
-        """The entry for a name, or an error that suggests near ones."""
+        """Returns the entry for a name, or raises an error that suggests similar names."""
         source = str(source).lower().replace("-", "_")
         if_own = "" if source in BUILT_IN_SOURCES else self._if_own.format(f"{source}.{name}")
         if source not in self._entries:

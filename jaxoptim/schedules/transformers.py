@@ -73,16 +73,19 @@ def _floor(lr: float, min_lr: float | None, min_lr_rate: float | None) -> float:
 
 @_register("constant")
 def _constant(lr: Rate) -> Schedule:
+    """`lr` at every step, with no warm-up."""
     return Formula(1)
 
 
 @_register("constant_with_warmup")
 def _constant_with_warmup(lr: Rate, num_warmup_steps: _Steps) -> Schedule:
+    """A warm-up, and then `lr`."""
     return _in_turn(_ramp(num_warmup_steps), (num_warmup_steps, lambda t: 1))
 
 
 @_register("linear")
 def _linear(lr: Rate, num_warmup_steps: _Steps, num_training_steps: _Steps) -> Schedule:
+    """A warm-up, and then a line down to 0 at `num_training_steps`."""
     span = num_training_steps - num_warmup_steps
     fall = num_warmup_steps, lambda t: np.maximum((span - t) / max(1, span), 0)
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -97,6 +100,7 @@ def _cosine(
     min_lr: Number | None = None,
     min_lr_rate: Number | None = None,
 ) -> Schedule:
+    """A warm-up, and then a cosine down to 0, or down to `min_lr` or lr·min_lr_rate."""
     span, floor = max(1, num_training_steps - num_warmup_steps), _floor(lr, min_lr, min_lr_rate)
     fall = num_warmup_steps, lambda t: _wave(t / span, num_cycles, floor)
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -106,6 +110,7 @@ def _cosine(
 def _cosine_with_restarts(
     lr: Rate, num_warmup_steps: _Steps, num_training_steps: _Steps, num_cycles: Number = 1
 ) -> Schedule:
+    """A warm-up, then `num_cycles` half cosines, and then 0."""
     span = max(1, num_training_steps - num_warmup_steps)
     cycles = num_warmup_steps, lambda t: _wave(num_cycles * t % span / span, 0.5)
     return _in_turn(_ramp(num_warmup_steps), cycles, (num_warmup_steps + span, lambda t: 0))
@@ -121,6 +126,7 @@ def _cosine_warmup_with_min_lr(
     min_lr_rate: Number | None = None,
     warmup_lr_rate: Number | None = None,
 ) -> Schedule:
+    """`cosine_with_min_lr`, one step ahead. The warm-up may start from lr·warmup_lr_rate."""
     span, floor = max(1, num_training_steps - num_warmup_steps), _floor(lr, min_lr, min_lr_rate)
 
     def rise(t: Any) -> Any:
@@ -140,6 +146,7 @@ def _polynomial(
     lr_end: Number = 1e-7,
     power: NonNegativeNumber = 1.0,
 ) -> Schedule:
+    """A warm-up, and then a `power` of the remaining fraction of the run, down to `lr_end`."""
     span, end = num_training_steps - num_warmup_steps, lr_end / lr
 
     def fall(t: Any) -> Any:
@@ -153,6 +160,7 @@ def _polynomial(
 def _inverse_sqrt(
     lr: Rate, num_warmup_steps: _Steps, timescale: PositiveNumber | None = None
 ) -> Schedule:
+    """A warm-up, and then lr·√(timescale/(timescale + the steps since the warm-up))."""
     scale = timescale or num_warmup_steps or 10_000
     fall = num_warmup_steps, lambda t: np.sqrt(scale / (t + scale))
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -170,6 +178,7 @@ def _warmup_stable_decay(
     min_lr_ratio: Number = 0.0,
     num_cycles: Number = 0.5,
 ) -> Schedule:
+    """A warm-up, then `lr`, and then a decay to lr·min_lr_ratio in `num_decay_steps` steps."""
     rises: dict[str, Callable[[Any], Any]] = {
         "linear": lambda x: x,
         "cosine": lambda x: np.sin(math.pi / 2 * x) ** 2,

@@ -50,7 +50,8 @@ variant(
         θ ← θ − η·m          `caution` acts on m
         v ← β₂v + (1 − β₂)g²
 
-    `clip_exp=None` turns the clip off. `optax.contrib.adopt` clips at the power 0.25 by default.
+    `clip_exp=None` turns the clip off. `optax.contrib.adopt` clips at the power 0.25 by default,
+    and has no weight decay.
     """,
     {
         "lr": 1e-3,
