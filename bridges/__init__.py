@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bridges.extras import naming_extras
 
 if TYPE_CHECKING:
-    from bridges.api import from_torch, load, to_torch, to_trainer
+    from bridges.api.from_torch import from_torch
+    from bridges.api.load import load
+    from bridges.api.to_torch import to_torch, to_trainer
     from bridges.models.as_jax import as_jax
     from bridges.models.check import check_model
     from bridges.models.report import ModelReport
@@ -32,10 +34,10 @@ _HOMES = {
     "as_jax": "models.as_jax",
     "check_model": "models.check",
     "check_parity": "parity.optimizer",
-    "from_torch": "api",
-    "load": "api",
-    "to_torch": "api",
-    "to_trainer": "api",
+    "from_torch": "api.from_torch",
+    "load": "api.load",
+    "to_torch": "api.to_torch",
+    "to_trainer": "api.to_torch",
 }
 
 

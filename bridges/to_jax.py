@@ -16,14 +16,14 @@ from bridges.description.weights import Weight
 from bridges.layouts import (
     UNSTACKED,
     Convert,
+    Destination,
     Member,
-    Place,
     Rename,
     Stacking,
     fill,
     in_views,
+    move_weights,
     needed_cuts,
-    place_weights,
     split_notes,
 )
 from bridges.readers.saved_values import FLOATS, check_values
@@ -44,7 +44,7 @@ from jaxoptim.transforms.master_weights import MasterState
 from jaxoptim.transforms.plateau import PlateauState
 from jaxoptim.transforms.restarts import ResetState
 
-Places = Mapping[str, Sequence[Place]]
+Destinations = Mapping[str, Sequence[Destination]]
 Leaves = Mapping[str, Sequence[Member]]
 
 _STATES: Any = (
@@ -62,12 +62,14 @@ def to_jax(
 ) -> tuple[Run, list[Note]]:
     """Returns the run in JAX, and its notes as `Note` objects."""
     notes = list(source.notes)
-    placed = place_weights(source.weights, like, rename, convert, notes, stacking)
-    params = _with_masters(placed.params, source.masters, _members(source.weights, placed.places))
+    moved = move_weights(source.weights, like, rename, convert, notes, stacking)
+    params = _with_masters(
+        moved.params, source.masters, _members(source.weights, moved.destinations)
+    )
     # From here on, a view of a stacked or joined leaf counts as a leaf.
-    cuts, views = needed_cuts(_members(source.weights, placed.places), source, params, notes)
-    places = in_views(placed.places, views)
-    leaves = _members(source.weights, places)
+    cuts, views = needed_cuts(_members(source.weights, moved.destinations), source, params, notes)
+    destinations = in_views(moved.destinations, views)
+    leaves = _members(source.weights, destinations)
     groups = {weight: group for group in source.groups for weight in group.slots}
     owners = {name: groups.get(members[0].weight) for name, members in leaves.items()}
     if source.recipe is None:
@@ -80,19 +82,22 @@ def to_jax(
         recipe = dataclasses.replace(recipe, adaptive_clip=clip)
     tx = recipe.build()
     state = _Filler(source, recipe, leaves, owners, rate_cuts, notes).filled(tx.init(params), None)
-    notes += [*split_notes(places, tx, state, clip), *_rounding_notes(source.weights, places)]
-    step, weight_map = source.progress.step, (placed.origins, placed.parts)
-    run = Run(params, placed.buffers, tx, state, step, recipe, as_sentences(notes), *weight_map)
+    notes += [
+        *split_notes(destinations, tx, state, clip),
+        *_rounding_notes(source.weights, destinations),
+    ]
+    step, weight_map = source.progress.step, (moved.origins, moved.parts)
+    run = Run(params, moved.buffers, tx, state, step, recipe, as_sentences(notes), *weight_map)
     return run, notes
 
 
-def _members(weights: Sequence[Weight], places: Places) -> Leaves:
+def _members(weights: Sequence[Weight], destinations: Destinations) -> Leaves:
     """Returns the weights that each leaf of the params contains."""
     leaves = collections.defaultdict(list)
     for weight in weights:
-        for place in places[weight.name]:
-            if not place.is_buffer:
-                leaves[place.name].append(Member(weight, place))
+        for destination in destinations[weight.name]:
+            if not destination.is_buffer:
+                leaves[destination.name].append(Member(weight, destination))
     return dict(leaves)
 
 
@@ -116,7 +121,7 @@ def _recipe(source: TorchRun, leaves: Leaves, owners: Mapping[str, TorchGroup | 
 
 def _layout(names: Sequence[str], leaves: Leaves) -> Any:
     """Returns the `layout=` argument that maps torch's axes to the axes of these leaves."""
-    axes = {name: leaves[name][0].place.axes for name in names}
+    axes = {name: leaves[name][0].destination.axes for name in names}
     return {escape(n): a for n, a in axes.items() if a != tuple(range(len(a)))} or "torch"
 
 
@@ -221,9 +226,9 @@ class _Filler:
         self, name: str, slot: str, state: Callable[[Weight], Mapping[str, Any]], template: Any
     ) -> jax.Array:
         """Converts a slot of the weights in one leaf to JAX. Deletes `template`."""
-        weight, place = self.leaves[name][0]
-        if not place.index:
-            return place.move_slot(slot, state(weight), template)
+        weight, destination = self.leaves[name][0]
+        if not destination.index:
+            return destination.move_slot(slot, state(weight), template)
         tensors = [(p, p.slot_tensor(slot, state(w), p.shape)) for w, p in self.leaves[name]]
         template.delete()
         return fill(tensors, template.shape, template.dtype)
@@ -235,7 +240,7 @@ class _Filler:
         return with_slots(node, filled)._replace(shared=node.shared | arrays)
 
     def _slots(self, name: str, templates: Mapping[str, Any]) -> dict[str, Any]:
-        (weight, place), group = self.leaves[name][0], self.owners[name]
+        (weight, destination), group = self.leaves[name][0], self.owners[name]
         assert group is not None
         if not (theirs := group.slots[weight]):
             return {}
@@ -254,8 +259,8 @@ class _Filler:
             if template is None:
                 check_values(theirs, {slot: float}, owner)
                 filled[slot] = plain(value)
-            elif isinstance(value, list) and template.ndim > len(place.shape):
-                moved = [place.move(each, template.dtype) for each in value]
+            elif isinstance(value, list) and template.ndim > len(destination.shape):
+                moved = [destination.move(each, template.dtype) for each in value]
                 filled[slot] = (
                     template.at[: len(moved)].set(jnp.stack(moved)) if moved else template
                 )
@@ -272,11 +277,11 @@ def _with_numbers(node: Any, **numbers: Any) -> Any:
     return node._replace(**{k: jnp.asarray(v, getattr(node, k).dtype) for k, v in numbers.items()})
 
 
-def _rounding_notes(weights: Sequence[Weight], places: Places) -> list[Note]:
-    def is_rounded(tensor: Tensor, place: Place) -> bool:
-        dtype = jnp.dtype(jax.dtypes.canonicalize_dtype(place.dtype or tensor.dtype))
+def _rounding_notes(weights: Sequence[Weight], destinations: Destinations) -> list[Note]:
+    def is_rounded(tensor: Tensor, destination: Destination) -> bool:
+        dtype = jnp.dtype(jax.dtypes.canonicalize_dtype(destination.dtype or tensor.dtype))
         return tensor.is_inexact and dtype.itemsize < tensor.dtype.itemsize
 
-    names = [w.name for w in weights if any(is_rounded(w.tensor, p) for p in places[w.name])]
+    names = [w.name for w in weights if any(is_rounded(w.tensor, p) for p in destinations[w.name])]
     text = "Rounded to a narrower dtype, because the Flax model has it or jax_enable_x64 is off"
     return [Note(f"{text}: {listing(names)}.", level=Level.ASSUMPTION)] if names else []

@@ -12,7 +12,7 @@ from bridges.cli.explain_command import explain
 from bridges.cli.inspect_command import inspect
 from bridges.cli.list_command import list_all
 from bridges.cli.migrate_command import migrate
-from bridges.cli.output import complain, say
+from bridges.cli.output import print_error, say
 from bridges.cli.parity_command import parity
 from bridges.extras import MissingExtraError, naming_extras
 from jaxoptim.core.errors import JaxoptimError
@@ -61,7 +61,7 @@ def _reporting(command: Callable[..., Any]) -> Callable[..., Any]:
             raise
         except OSError as error:
             message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-        complain(f"Error: {message}")
+        print_error(f"Error: {message}")
         raise typer.Exit(2)
 
     return run

@@ -45,12 +45,12 @@ def as_flag(argument: str, *value: Any) -> str:
 
 
 @contextlib.contextmanager
-def speaking_of_flags() -> Iterator[None]:
+def naming_flags() -> Iterator[None]:
     """Makes the remedies in errors name flags instead of Python keywords."""
     try:
         yield
     except Question as error:
-        raise JaxoptimError(error.spelled(as_flag)) from None
+        raise JaxoptimError(error.formatted(as_flag)) from None
 
 
 def pairs(flag: str, items: Sequence[str] | None) -> dict[str, str]:
@@ -63,14 +63,15 @@ def pairs(flag: str, items: Sequence[str] | None) -> dict[str, str]:
 
 def values(flag: str, items: Sequence[str] | None) -> dict[str, Any]:
     """Like `pairs`, but parses each value as JSON if possible."""
+    return {key: parse_value(text) for key, text in pairs(flag, items).items()}
 
-    def value(text: str) -> Any:
-        try:
-            return json.loads(text)
-        except ValueError:
-            return unquoted(text)
 
-    return {key: value(text) for key, text in pairs(flag, items).items()}
+def parse_value(text: str) -> Any:
+    """Parses the value of a flag as JSON, or else as plain text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return unquoted(text)
 
 
 def read_names(text: str | None) -> Any:

@@ -1,7 +1,6 @@
 """`jaxoptim explain`."""
 
 import dataclasses
-import json
 import math
 import pathlib
 import warnings
@@ -10,13 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from bridges.cli.output import complain, print_json, print_table, say
-from bridges.cli.rates import other_schedules, plot, rates_of, telling_steps
+from bridges.cli.checkpoint_flags import parse_value
+from bridges.cli.output import print_error, print_json, print_table, say
+from bridges.cli.rates import notable_steps, other_schedules, plot, rates_of
 from jaxoptim import Group, Recipe
 from jaxoptim.core.data import Data, encode
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.reading import read_config
-from jaxoptim.dialects.schema import parse, unquoted, whole
+from jaxoptim.dialects.schema import parse, whole
 from jaxoptim.schedules.base import LAST_STEP, Schedule
 
 _Step = Annotated[int, whole(ge=0, le=LAST_STEP)]
@@ -67,7 +67,7 @@ def explain(
         recipe = read_config(config, source, **facts)
     notes = list(dict.fromkeys(str(warning.message) for warning in caught))
     if at is None:
-        steps = telling_steps(recipe, parse(_Step | None, total_steps, ("--total-steps",)))
+        steps = notable_steps(recipe, parse(_Step | None, total_steps, ("--total-steps",)))
     else:
         steps = [parse(_Step, step, ("--at",)) for step in at.split(",")]
     rates = {group.name: rates_of(recipe, group, steps) for group in recipe.groups}
@@ -75,7 +75,7 @@ def explain(
     if plot_file is not None:
         plot(recipe, steps, config.name, plot_file)
     for note in notes:
-        complain(f"Warning: {note}")
+        print_error(f"Warning: {note}")
     if as_json:
         print_json(_document(recipe, steps, rates) | {"parameters": owners, "warnings": notes})
         return
@@ -95,10 +95,7 @@ def _fact(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals or (name := name.strip().replace("-", "_")) in ("config", "source"):
         raise ConfigError(f"--fact takes a fact as NAME=VALUE, such as phase=0, not {text!r}.")
-    try:
-        return name, json.loads(value)
-    except (ValueError, RecursionError):
-        return name, unquoted(value)
+    return name, parse_value(value)
 
 
 def _document(recipe: Recipe, steps: list[int], rates: Mapping[str, list[float]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bridges.cli.checkpoint_flags import Checkpoint, Weights, With, as_flag, speaking_of_flags
+from bridges.cli.checkpoint_flags import Checkpoint, Weights, With, as_flag, naming_flags
 from bridges.cli.output import print_json, print_table, say
 from jaxoptim.core.errors import listing
 
@@ -16,14 +16,17 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with all names.")] = False,
 ) -> None:
     """Show what a torch checkpoint holds, and what is ambiguous. No code in it is run."""
-    from bridges.api import blaming
     from bridges.formats import read_files
     from bridges.formats.files import Files
     from bridges.resolve.survey import survey
 
-    with speaking_of_flags(), blaming(files := Files.at([checkpoint, *(others or ())])):
+    files = Files.at([checkpoint, *(others or ())])
+    with naming_flags(), files.naming_errors():
         facts = survey(read_files(files, weights or None), as_flag)
-    print_json(facts) if as_json else _show(facts)
+    if as_json:
+        print_json(facts)
+    else:
+        _show(facts)
 
 
 def _show(facts: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 import jaxoptim
 from bridges.cli import checkpoint_flags as flags
 from bridges.cli.checkpoint_flags import Checkpoint, Weights, With
-from bridges.cli.output import complain, say
+from bridges.cli.output import print_error, say
 from bridges.description.notes import Level, as_sentences
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.schema import unquoted
@@ -124,7 +124,7 @@ def migrate(
     if not overwrite and folder.holds_checkpoint(folder.as_folder(out)):
         raise ConfigError(f"{out} already holds a checkpoint. Pass --overwrite to replace it.")
     folder.check_writable(out, overwrite)
-    with flags.speaking_of_flags():
+    with flags.naming_flags():
         lengths = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
         facts = {k: v for k, v in lengths.items() if v is not None} | flags.values("--fact", fact)
         renames = {old: new or None for old, new in flags.pairs("--rename", rename).items()}
@@ -188,7 +188,6 @@ def _migrate(
     paths: Sequence[str], out: str, options: Any, overwrite: bool, reach: Callable[[str], None]
 ) -> list[str]:
     """Converts, checks and writes the run, and returns the report."""
-    from bridges.api import blaming
     from bridges.description.tensors import borrowing
     from bridges.formats import read_files
     from bridges.formats.files import Files
@@ -199,7 +198,11 @@ def _migrate(
     from bridges.to_jax import to_jax
     from jaxoptim.training.checkpoint.comparing import first_difference
 
-    with shared_reading(spans_hosts(options.like)), blaming(files := Files.at(paths)), borrowing():
+    with (
+        shared_reading(spans_hosts(options.like)),
+        (files := Files.at(paths)).naming_errors(),
+        borrowing(),
+    ):
         resolution = Resolution(read_files(files, options.weights), options)
         reach("Converting")
         run, notes = to_jax(
@@ -234,7 +237,7 @@ def _migrate(
 
 
 def _fail(cause: str) -> NoReturn:
-    complain(f"Verification FAILED: {cause}")
+    print_error(f"Verification FAILED: {cause}")
     raise typer.Exit(1)
 
 

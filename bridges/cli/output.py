@@ -22,7 +22,7 @@ def say(line: Any = "", style: str = "") -> None:
     Console(force_jupyter=False).print(Text(printable(line), style), soft_wrap=True)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     """Prints a message on the standard error."""
     lines = "\n".join(printable(line) for line in message.split("\n"))
     Console(stderr=True).print(Text(lines), soft_wrap=True)

@@ -46,7 +46,7 @@ def _calls_per_step(recipe: Recipe) -> int:
     return accumulation.every if accumulation and accumulation.schedule_clock == "update" else 1
 
 
-def telling_steps(recipe: Recipe, total_steps: int | None) -> list[int]:
+def notable_steps(recipe: Recipe, total_steps: int | None) -> list[int]:
     """Returns the first steps, the steps at which a phase begins, and each tenth of the run."""
     calls = _calls_per_step(recipe)
     marks = {calls * mark for group in recipe.groups for mark in _group_marks(group)}

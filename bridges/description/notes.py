@@ -9,12 +9,13 @@ show `step=20` where the command line shows `--step 20`:
 
 import enum
 import string
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
-from jaxoptim.core.errors import MigrationError
+from jaxoptim.core.errors import MigrationError, MigrationWarning
 
-Spelling: TypeAlias = Callable[..., str]
+ArgumentFormat: TypeAlias = Callable[..., str]
 """Formats an argument's name, and its suggested value if it has one, as the user types them."""
 
 
@@ -30,17 +31,19 @@ class Message:
         self.text, self.remedy, self.values = text, remedy, values
 
     def __str__(self) -> str:
-        return self.spelled(as_keyword)
+        return self.formatted(as_keyword)
 
     @property
     def arguments(self) -> list[str]:
         """The arguments that the remedy names."""
         return [field for _, field, _, _ in string.Formatter().parse(self.remedy) if field]
 
-    def spelled(self, spell: Spelling) -> str:
-        """Returns the whole message, with its arguments formatted by `spell`."""
+    def formatted(self, format_argument: ArgumentFormat) -> str:
+        """Returns the whole message, with its arguments formatted by `format_argument`."""
         typed = {
-            name: spell(name, self.values[name]) if name in self.values else spell(name)
+            name: format_argument(name, self.values[name])
+            if name in self.values
+            else format_argument(name)
             for name in self.arguments
         }
         return f"{self.text} {self.remedy.format_map(typed)}".strip()
@@ -82,9 +85,18 @@ def in_order(notes: Iterable[Note]) -> list[Note]:
     return sorted({str(note): note for note in notes}.values(), key=lambda note: note.level)
 
 
-def as_sentences(notes: Iterable[Note], spell: Spelling = as_keyword) -> tuple[str, ...]:
+def as_sentences(
+    notes: Iterable[Note], format_argument: ArgumentFormat = as_keyword
+) -> tuple[str, ...]:
     """Formats the notes for `Run.notes`. Those that can affect the loss start with "Warning:"."""
     return tuple(
-        ("" if note.level is Level.INFO else "Warning: ") + note.spelled(spell)
+        ("" if note.level is Level.INFO else "Warning: ") + note.formatted(format_argument)
         for note in in_order(notes)
     )
+
+
+def warn_about(notes: Iterable[Note]) -> None:
+    """Issues a `MigrationWarning` for each warning, at the line that called the public function."""
+    for note in in_order(notes):
+        if note.level is Level.WARNING:
+            warnings.warn(str(note), MigrationWarning, stacklevel=3)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from bridges import sources
 from bridges.description.tensors import to_tensor
-from bridges.layouts import Place, join, join_slots
+from bridges.layouts import Destination, join, join_slots
 from bridges.resolve.recipe import groups_by_name
 from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core import compat
@@ -41,7 +41,7 @@ class RunContents:
 
     def __init__(self, run: Run) -> None:
         self.recipe = storable_recipe(run, stacklevel=5)
-        self._trees = named_leaves(run.params), named_leaves(run.buffers)
+        self._params, self._buffers = named_leaves(run.params), named_leaves(run.buffers)
         for leaf in jax.tree.leaves((run.params, run.buffers, run.opt_state)):
             if isinstance(leaf, jax.Array) and leaf.is_deleted():
                 raise MigrationError(
@@ -73,56 +73,74 @@ class RunContents:
             if guard.scale != 1 or (run.recipe is not None and run.recipe.loss_scale is not None):
                 self.scale = float(guard.scale), int(guard.clean_steps)
 
-    def leaf(self, place: Place, *, master: bool = False) -> Any:
+    def leaf(self, destination: Destination, *, master: bool = False) -> Any:
         """Returns a weight. With `master`, returns its float32 master if it has one."""
-        if master and place.name in self._masters:
-            return self._masters[place.name]
-        return self._trees[True][place.name] if place.is_buffer else self._param(place.name)
+        if master and destination.name in self._masters:
+            return self._masters[destination.name]
+        return (
+            self._buffers[destination.name]
+            if destination.is_buffer
+            else self._param(destination.name)
+        )
 
     def ndim(self, name: str) -> int:
         return np.ndim(self._param(name))
 
     def _param(self, name: str) -> Any:
         if name not in self.views:
-            return self._trees[0][name]
+            return self._params[name]
         return np.asarray(self._param(parent_of(name)))[as_slices(self.views[name])]
 
-    def trains(self, places: Sequence[Place]) -> bool:
+    def trains(self, destinations: Sequence[Destination]) -> bool:
         """Whether the run trains the weight that has these destinations."""
-        trained = [place.name in self._nodes and not place.is_buffer for place in places]
+        trained = [
+            destination.name in self._nodes and not destination.is_buffer
+            for destination in destinations
+        ]
         if any(trained) and not all(trained):
             raise MigrationError(
-                f"{[place.name for place in places]} are one tensor in torch, but the run trains "
+                f"{[d.name for d in destinations]} are one tensor in torch, but the run trains "
                 "only some of them. Leave out the optimizer to move only the weights."
             )
         return any(trained)
 
-    def scalars(self, places: Sequence[Place]) -> dict[str, Any]:
+    def scalars(self, destinations: Sequence[Destination]) -> dict[str, Any]:
         """Returns a weight's scalar slots.
 
         For a split weight, they are of its most updated part.
         """
-        own = max((self._slots[place.name] for place in places), key=lambda s: s.get("step", 0))
+        own = max(
+            (self._slots[destination.name] for destination in destinations),
+            key=lambda s: s.get("step", 0),
+        )
         return {slot: value for slot, value in own.items() if not hasattr(value, "shape")}
 
-    def slots(self, places: Sequence[Place]) -> dict[str, Any]:
+    def slots(self, destinations: Sequence[Destination]) -> dict[str, Any]:
         """Returns a weight's slots, as tensors in torch's layout and as Python numbers."""
-        parts = [self._slots[place.name] for place in places]
+        parts = [self._slots[destination.name] for destination in destinations]
         arrays = [{k: v for k, v in part.items() if hasattr(v, "shape")} for part in parts]
-        for place, own in zip(places, arrays, strict=True):
-            if place.index and any(x.shape != self.leaf(place).shape for x in own.values()):
+        for destination, own in zip(destinations, arrays, strict=True):
+            if destination.index and any(
+                x.shape != self.leaf(destination).shape for x in own.values()
+            ):
                 raise MigrationError(
-                    f"The run's optimizer treats {place.name!r} as one tensor, but torch holds it "
-                    "as several, so its state cannot be converted to torch. Train it under "
+                    f"The run's optimizer treats {destination.name!r} as one tensor, but torch "
+                    "holds it as several, so its state cannot be converted. Train it under "
                     "jaxoptim.per_layer, or leave out the optimizer to move only the weights."
                 )
-        joined = join_slots(places, arrays)
+        joined = join_slots(destinations, arrays)
         for slot, array in arrays[0].items():
             # This slot holds several arrays of the weight's shape.
-            if not places[0].index and array.ndim and array.shape[1:] == places[0].shape:
+            if (
+                not destinations[0].index
+                and array.ndim
+                and array.shape[1:] == destinations[0].shape
+            ):
                 rows = zip(*(np.asarray(part[slot]) for part in arrays), strict=True)
-                joined[slot] = np.stack([join(places, row) for row in rows])
-        return self.scalars(places) | {slot: to_tensor(array) for slot, array in joined.items()}
+                joined[slot] = np.stack([join(destinations, row) for row in rows])
+        return self.scalars(destinations) | {
+            slot: to_tensor(array) for slot, array in joined.items()
+        }
 
     def shared(self, names: Sequence[str]) -> dict[str, Any]:
         """Returns the slots that the leaves of one torch group share."""
@@ -177,7 +195,7 @@ class RunContents:
 
     def check_whole(self) -> None:
         """Raises if the optimizer's state has something that torch cannot store."""
-        if foreign := sorted(set(self._trees[0]) - served_names(self._state)):
+        if foreign := sorted(set(self._params) - served_names(self._state)):
             raise MigrationError(
                 f"{listing(foreign)} have none of jaxoptim's optimizers, so their state cannot be "
                 "converted to torch. Leave out the optimizer to move only the weights."
@@ -194,7 +212,7 @@ class RunContents:
         if self.recipe is None:
             return {}
         cut = by_parent(self.views)
-        names = [name for name in (*self._trees[0], *self.views) if name not in cut]
+        names = [name for name in (*self._params, *self.views) if name not in cut]
         groups = groups_by_name(self.recipe, names)
         inner = {group.name: sources.inner_group(group) for group in self.recipe.groups}
         return {name: inner[group.name] for name, group in groups.items()}

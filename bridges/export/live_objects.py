@@ -16,7 +16,15 @@ from bridges.export.from_jax import RunContents
 from bridges.export.settings import restore_settings, undone_on_error
 from bridges.formats.live_model import read_model
 from bridges.formats.live_objects import pair_up, scaling_of
-from bridges.layouts import Convert, Place, Rename, Stacking, find_places, in_views, join
+from bridges.layouts import (
+    Convert,
+    Destination,
+    Rename,
+    Stacking,
+    find_destinations,
+    in_views,
+    join,
+)
 from bridges.sources.source import Unwrapped
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.fields import PositiveCount, checked
@@ -44,12 +52,14 @@ class Export:
         self._model, weights = model, read_model(model)
         self._optimizers, self._schedulers, _ = pair_up(optimizer, scheduler)
         self._every = checked("to_torch", "steps_per_epoch", steps_per_epoch, PositiveCount | None)
-        places = find_places(weights, run, rename, convert, self.notes, stacking)
+        destinations = find_destinations(weights, run, rename, convert, self.notes, stacking)
         self._run = RunContents(run)
-        places = in_views(places, self._run.views, strict=bool(self._optimizers))
-        self._values = {w: self._value(w, places[w.name]) for w in weights if places[w.name]}
-        params = {weight: places[weight.name] for weight in weights if not weight.is_buffer}
-        self._trained: dict[torch.Tensor, Sequence[Place]] = {}
+        destinations = in_views(destinations, self._run.views, strict=bool(self._optimizers))
+        self._values = {
+            w: self._value(w, destinations[w.name]) for w in weights if destinations[w.name]
+        }
+        params = {weight: destinations[weight.name] for weight in weights if not weight.is_buffer}
+        self._trained: dict[torch.Tensor, Sequence[Destination]] = {}
         if self._optimizers:
             self._run.check_whole()
             self._trained = {w.live: own for w, own in params.items() if self._run.trains(own)}
@@ -66,7 +76,11 @@ class Export:
         with undone_on_error(optimizers, [each for own in self._schedulers for each in own]):
             for parts, own in zip(self._optimizers, self._schedulers, strict=True):
                 names = [
-                    [place.name for param in self._members(group) for place in self._trained[param]]
+                    [
+                        destination.name
+                        for param in self._members(group)
+                        for destination in self._trained[param]
+                    ]
                     for group in parts.groups
                 ]
                 restore_settings(parts, own, names, self._run, self._every, self._model, self.notes)
@@ -90,10 +104,15 @@ class Export:
         """Returns the parameters of a group that the run trains."""
         return [param for param in group["params"] if param in self._trained]
 
-    def _value(self, weight: Weight, places: Sequence[Place]) -> torch.Tensor:
+    def _value(self, weight: Weight, destinations: Sequence[Destination]) -> torch.Tensor:
         live = weight.live
         is_wide = live.element_size() >= 4
-        value = to_tensor(join(places, [self._run.leaf(place, master=is_wide) for place in places]))
+        value = to_tensor(
+            join(
+                destinations,
+                [self._run.leaf(destination, master=is_wide) for destination in destinations],
+            )
+        )
         if value.is_complex() and not live.is_complex():
             raise MigrationError(f"{weight.name!r} is complex in the run, but not in the model.")
         narrow = value.to(live.dtype)
@@ -103,7 +122,7 @@ class Export:
             )
         return _sharded_like(live, narrow)
 
-    def _check_coverage(self, params: Mapping[Weight, Sequence[Place]]) -> None:
+    def _check_coverage(self, params: Mapping[Weight, Sequence[Destination]]) -> None:
         """Raises unless the optimizers hold all trained weights, and no foreign tensor."""
         held = {p for parts in self._optimizers for group in parts.groups for p in group["params"]}
         if held - {weight.live for weight in params}:
@@ -135,7 +154,7 @@ class Export:
         for group in parts.groups:
             if not (members := self._members(group)):
                 continue
-            names = [place.name for param in members for place in self._trained[param]]
+            names = [destination.name for param in members for destination in self._trained[param]]
             self._run.check_optimizer(names, parts.kind, parts.lookahead)
             # A wrapper's slots have the precision of its masters.
             holders = {parts.masters.get(param, param): param for param in members}
@@ -181,7 +200,7 @@ class Export:
                 slow[param] = slow[param] if param in slow else torch.empty_like(param)
                 slow[param].data.copy_(to_tensor(join(own, [run.slow[p.name] for p in own])))
             if param in parts.masters:
-                masters = [run.leaf(place, master=True) for place in own]
+                masters = [run.leaf(destination, master=True) for destination in own]
                 parts.masters[param].data.copy_(to_tensor(join(own, masters)))
         if scaling is not None and run.scale is not None:
             scaling = scaling._replace(scale=run.scale[0], clean_steps=run.scale[1])

@@ -70,7 +70,7 @@ def restore_settings(
         for each in wanted:
             _write(each, {k: v for k, v in each.arguments.items() if not _varies(v)}, step)
         news = [schedulers.rebase(stepped, w.index, w.group, w.arguments.get("lr")) for w in wanted]
-        schedulers.seek(optimizer, stepped, position, uncounted, afresh=any(news))
+        schedulers.seek(optimizer, stepped, position, uncounted, restart=any(news))
         for each in wanted:
             _write(each, each.arguments, step)
         if stepped:

@@ -21,7 +21,6 @@ from jaxoptim.core.errors import MigrationError, listing
 
 _FILE = re.compile(r"(?:bf16_)?(?:zero_pp_rank_(\d+)_?)?mp_rank_00_(model|optim)_states\.pt")
 _SPLIT_MODEL = re.compile(r".*mp_rank_(?!00)\d+_.*|(layer|expp_rank)_\d+.*_states\.pt")
-_MASTERS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 _BESIDE = ("scheduler.pt", "scheduler.bin")  # Files of a scheduler that the engine does not own.
 
 
@@ -175,7 +174,8 @@ class _Shards:
     is_stage_3: bool
 
     def masters(self) -> dict[str, Tensor]:
-        flats = zip(*(rank[_MASTERS[self.is_stage_3]] for rank in self.ranks), strict=True)
+        key = "fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"
+        flats = zip(*(rank[key] for rank in self.ranks), strict=True)
         return {n: t for i, pieces in enumerate(flats) for n, t in self._split(i, pieces).items()}
 
     def optimizer(self) -> SavedOptimizer:

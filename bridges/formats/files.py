@@ -1,18 +1,20 @@
 """The files of a checkpoint, each read at most once."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from bridges.description.notes import Question
 from bridges.readers.distributed import is_distributed, read_distributed
 from bridges.readers.files import read_file
-from bridges.readers.limits import AnyPath, reading
+from bridges.readers.limits import AnyPath, FileError, reading
 from bridges.readers.paths import as_path
 from bridges.readers.torch_files import Document
-from jaxoptim.core.errors import MigrationError, listing
+from jaxoptim.core.errors import JaxoptimError, MigrationError, listing
 from jaxoptim.training.checkpoint.folder import holds_checkpoint
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -41,6 +43,18 @@ class Files:
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.paths))
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Adds the checkpoint's path to each error that does not name its file."""
+        try:
+            yield
+        except FileError:
+            raise
+        except JaxoptimError as error:
+            asked = error if isinstance(error, Question) else Question(str(error))
+            located = Question(f"{self}: {asked.text}".strip(), asked.remedy, **asked.values)
+            raise located.with_traceback(error.__traceback__) from None
 
     def folder_with(self, *names: str) -> AnyPath | None:
         """Returns the first folder that contains a file with one of these names."""

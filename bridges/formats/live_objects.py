@@ -14,6 +14,7 @@ from bridges.description.weights import Weight
 from bridges.formats.live_model import read_model
 from bridges.formats.state_dicts import lazy_slots, read_scaler
 from bridges.sources import averager_of, unwrap, unwrap_scheduler
+from bridges.sources.registered import check_registered
 from bridges.sources.source import Unwrapped, own_code, package_of
 from jaxoptim.core.errors import MigrationError, listing
 
@@ -27,7 +28,7 @@ def read_objects(model: Any, optimizer: Any, scheduler: Any, scaler: Any) -> Sav
     names = {id(weight.live): weight.name for weight in weights if not weight.is_buffer}
     for each in parts:
         if each.origin == "user":
-            each.kind.check_object(each.objects[0])
+            check_registered(each.kind, each.objects[0])
     loop = next((each.loop for each in parts if each.loop != Loop()), Loop())
     scaler = (
         next((each.scaler for each in parts if each.scaler), None) if scaler is None else scaler
@@ -104,9 +105,9 @@ def _optimizer(
     parts: Unwrapped, schedulers: Sequence[Any], names: Mapping[int, str]
 ) -> SavedOptimizer:
     for index, group in enumerate(parts.groups):
-        for param in (param for param in group["params"] if id(param) not in names):
+        if foreign := [param for param in group["params"] if id(param) not in names]:
             raise MigrationError(
-                f"group{index} holds a tensor of shape {tuple(param.shape)} that is not a "
+                f"group{index} holds a tensor of shape {tuple(foreign[0].shape)} that is not a "
                 "parameter of the model. Pass the model that the optimizer was built on. For "
                 "several models, combine them in a torch.nn.ModuleDict."
             )

@@ -8,7 +8,7 @@ from typing import Any
 from bridges.description.tensors import as_tensor, is_tensor, plain
 from bridges.formats.state_dicts import is_optimizer, is_scaler
 from bridges.readers.placeholders import Placeholder, fields
-from bridges.schedulers import is_scheduler_state
+from bridges.schedulers import is_scheduler_state, scheduler_state
 
 Keys = tuple[str, ...]
 
@@ -91,11 +91,6 @@ class Parts:
 def label(keys: Keys) -> str:
     """Formats a path of keys for users. If there is only one file, its name is empty."""
     return ".".join(filter(None, keys)) or "the whole file"
-
-
-def scheduler_state(node: Any) -> dict[str, Any]:
-    """Returns a scheduler's state dict, with its class name if the whole object was pickled."""
-    return fields(node) | ({"class_name": node.class_name} if isinstance(node, Placeholder) else {})
 
 
 def could_train(tensor: Any) -> bool:

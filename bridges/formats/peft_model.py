@@ -67,8 +67,13 @@ def _copies(
 ) -> dict[str, list[Weight]]:
     """Removes the trained copies of `modules_to_save` from `saved`, and returns them by module."""
     found: dict[str, list[Weight]] = {}
-    endings, places = tuple(config.get("modules_to_save") or ()), {n: i for i, n in enumerate(uses)}
-    for name in sorted(saved, key=lambda n: (places.get(n, 0), n.rpartition(".")[0], "bias" in n)):
+    endings, positions = (
+        tuple(config.get("modules_to_save") or ()),
+        {n: i for i, n in enumerate(uses)},
+    )
+    for name in sorted(
+        saved, key=lambda n: (positions.get(n, 0), n.rpartition(".")[0], "bias" in n)
+    ):
         if home := next((each for each in [*lineage(name)][1:] if each.endswith(endings)), None):
             module, original = uses.get(name, (None, None))
             use = Use(f"{PREFIX}{home}.modules_to_save.default{name.removeprefix(home)}", module)

@@ -14,7 +14,7 @@ from bridges.readers.limits import AnyPath, read_json
 
 _CONFIG = "config.json"
 # These settings would make transformers download or run something that the file names.
-_REACHING_OUT = re.compile(r"auto_map|quantization_config|_?(attn|experts)_implementation.*")
+_UNSAFE_SETTINGS = re.compile(r"auto_map|quantization_config|_?(attn|experts)_implementation.*")
 
 
 def with_config(weights: SavedWeights, folder: AnyPath) -> SavedWeights:
@@ -50,5 +50,5 @@ def model_from_config(folder: AnyPath, notes: list[Note]) -> torch.nn.Module | N
 def _harmless(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    kept = {k: _harmless(v) for k, v in settings.items() if not _REACHING_OUT.fullmatch(k)}
+    kept = {k: _harmless(v) for k, v in settings.items() if not _UNSAFE_SETTINGS.fullmatch(k)}
     return {k: False if k in ("use_pretrained_backbone", "use_kernels") else kept[k] for k in kept}

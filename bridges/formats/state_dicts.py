@@ -11,7 +11,7 @@ from bridges.description.tensors import as_tensor, is_tensor, plain
 from bridges.readers.placeholders import Placeholder, fields
 from bridges.readers.saved_values import check_values
 from bridges.sources import SOURCES
-from bridges.sources.source import StateLayout
+from bridges.sources.source import StateStructure
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.transforms.loss_scale import LossScale
 
@@ -36,14 +36,14 @@ def read_scaler(state: Mapping[str, Any]) -> Scaling:
 
 def is_optimizer(node: Any, key: str = "") -> bool:
     """Whether `node`, which is saved under `key`, is an optimizer or its state dict."""
-    return any(layout.matches(fields(node), key) for layout in _LAYOUTS)
+    return any(structure.matches(fields(node), key) for structure in _STRUCTURES)
 
 
 def read_optimizer(key: str, node: Any, names: Mapping[int, str]) -> SavedOptimizer:
     """Reads the optimizer at `key`. `names` names the tensors of a pickled optimizer by `id`."""
-    layout = next(layout for layout in _LAYOUTS if layout.matches(fields(node), key))
+    structure = next(structure for structure in _STRUCTURES if structure.matches(fields(node), key))
     try:
-        saved = layout.read(key, fields(node), functools.partial(_read_plain, key, names))
+        saved = structure.read(key, fields(node), functools.partial(_read_plain, key, names))
     except MigrationError:
         raise
     except (TypeError, KeyError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
@@ -137,8 +137,8 @@ def _read_flattened(key: str, node: Mapping[str, Any], read: Any) -> SavedOptimi
     return read({"state": parts["state"], "param_groups": list(groups.values())})
 
 
-_LAYOUTS = (
-    *(layout for source in SOURCES for layout in source.layouts),
-    StateLayout(_is_flattened, _read_flattened),
-    StateLayout(_is_plain, lambda key, node, read: read(node)),
+_STRUCTURES = (
+    *(structure for source in SOURCES for structure in source.structures),
+    StateStructure(_is_flattened, _read_flattened),
+    StateStructure(_is_plain, lambda key, node, read: read(node)),
 )

@@ -9,12 +9,13 @@ from bridges.description.notes import Level, Note
 from bridges.description.runs import Loop, SavedOptimizer, SavedRun, SavedWeights
 from bridges.description.tensors import as_tensor
 from bridges.formats.files import Files
-from bridges.formats.parts import Keys, Parts, label, scheduler_state, tensors_in
+from bridges.formats.parts import Keys, Parts, label, tensors_in
 from bridges.formats.state_dicts import read_optimizer, read_scaler
 from bridges.formats.trained_weights import choices, saved_average, trained_weights
 from bridges.readers.limits import AnyPath, reading
 from bridges.readers.placeholders import fields
 from bridges.readers.torch_files import Document
+from bridges.schedulers import scheduler_state
 from jaxoptim.core.errors import MigrationError, listing
 
 _SCHEDULER = re.compile(r"sched|warm_?up")

@@ -4,28 +4,28 @@ from bridges.layouts.conversions import Convert
 from bridges.layouts.filling import fill
 from bridges.layouts.flax_model import spans_hosts
 from bridges.layouts.flax_names import Rename
-from bridges.layouts.leaf_mapping import Place, join, join_slots
+from bridges.layouts.leaf_mapping import Destination, join, join_slots
 from bridges.layouts.splits import split_notes
 from bridges.layouts.stacking import UNSTACKED, Join, Stacking
 from bridges.layouts.views import Member, in_views, needed_cuts
-from bridges.layouts.weight_map import Placement, find_places, place_weights
+from bridges.layouts.weight_map import MovedWeights, find_destinations, move_weights
 
 __all__ = [
     "UNSTACKED",
     "Convert",
+    "Destination",
     "Join",
     "Member",
-    "Place",
-    "Placement",
+    "MovedWeights",
     "Rename",
     "Stacking",
     "fill",
-    "find_places",
+    "find_destinations",
     "in_views",
     "join",
     "join_slots",
+    "move_weights",
     "needed_cuts",
-    "place_weights",
     "spans_hosts",
     "split_notes",
 ]

@@ -13,7 +13,7 @@ from bridges.description.notes import Level, Note
 from bridges.description.tensors import Shape
 from bridges.description.weights import Weight
 from bridges.layouts.flax_model import Target
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import lineage, named_leaves, with_leaves
 
@@ -43,14 +43,14 @@ def is_replaced(weight: Weight) -> bool:
 
 
 def factor_notes(
-    weights: Sequence[Weight], places: Mapping[str, Sequence[Place]], target: Target
+    weights: Sequence[Weight], destinations: Mapping[str, Sequence[Destination]], target: Target
 ) -> Iterator[Note]:
     """Raises if a Flax layer has a wrong adapter factor. Warns if a layer cannot be run."""
     unchecked, measured = dict[float, list[str]](), dict[str, float | None]()
     for weight in weights:
-        if weight.factor is None or not places[weight.name]:
+        if weight.factor is None or not destinations[weight.name]:
             continue
-        leaf = target.by_name[places[weight.name][0].name].label
+        leaf = target.by_name[destinations[weight.name][0].name].label
         if leaf not in measured:
             measured[leaf] = _factor_at(leaf, weight, target)
         if (ours := measured[leaf]) is None:

@@ -10,11 +10,11 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.weights import Weight
 from bridges.layouts.flax_model import Target
 from bridges.layouts.layers import UNKNOWN, layer_of
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import listing
 from jaxoptim.core.names import lineage
 
-Choices: TypeAlias = list[tuple[Place, ...]]
+Choices: TypeAlias = list[tuple[Destination, ...]]
 """A weight's destinations for each layout that fits, with the usual layout first."""
 
 _GPT2_MODULES = {"c_attn", "c_proj", "c_fc", "q_attn"}
@@ -25,26 +25,26 @@ _WINDOWS = {
 }
 
 
-def settle(
+def choose_layouts(
     choices: Mapping[Weight, Choices], target: Target, notes: list[Note]
-) -> dict[str, tuple[Place, ...]]:
+) -> dict[str, tuple[Destination, ...]]:
     """Chooses one layout for each weight, and adds a note for each uncertain choice."""
     seen = _layouts_seen(choices)
     certain = collections.defaultdict(set)
-    for weight, ((place, *_), *others) in choices.items():
+    for weight, ((destination, *_), *others) in choices.items():
         if not others and len(weight.shape) > 1 and not layer_of(weight.uses[0]).is_table:
-            certain[place.attribute].add(place.layout)
-    settled, assumed = {}, collections.defaultdict(list)
+            certain[destination.attribute].add(destination.layout)
+    chosen, assumed = {}, collections.defaultdict(list)
     for weight, ways in choices.items():
-        by_layout = {places[0].layout: places for places in ways}
+        by_layout = {destinations[0].layout: destinations for destinations in ways}
         layout, reason = ways[0][0].layout, None
         if len(ways) > 1 and max(weight.shape) > 1 and ways[0][0].attribute != "kernel":
-            layout, reason = _namesakes(weight, by_layout, certain[ways[0][0].attribute])
+            layout, reason = _like_same_name(weight, by_layout, certain[ways[0][0].attribute])
         elif len(ways) > 1 and len(weight.shape) > 2:
             layout, reason = _window(weight, ways[0][0], target)
         elif len(ways) > 1 and max(weight.shape) > 1:
             layout, reason = _matrix(weight, seen)
-        settled[weight.name] = by_layout[layout]
+        chosen[weight.name] = by_layout[layout]
         if reason is not None:
             other = next(each for each in by_layout if each != layout)
             assumed[reason, other].append(weight.name)
@@ -57,10 +57,12 @@ def settle(
         )
         for (reason, other), names in assumed.items()
     )
-    return settled
+    return chosen
 
 
-def _namesakes(weight: Weight, fitting: Mapping[str, object], seen: set[str]) -> tuple[str, str]:
+def _like_same_name(
+    weight: Weight, fitting: Mapping[str, object], seen: set[str]
+) -> tuple[str, str]:
     """Infers the layout of a leaf with a custom name from the other leaves with that name."""
     if len(seen) != 1 or not seen <= set(fitting):
         raise Question(
@@ -79,12 +81,12 @@ def _namesakes(weight: Weight, fitting: Mapping[str, object], seen: set[str]) ->
 def _layouts_seen(choices: Mapping[Weight, Choices]) -> dict[str, set[str]]:
     """Returns, for each module, the layouts of its kernels whose shapes are unambiguous."""
     seen = collections.defaultdict(set)
-    for weight, ((place, *_), *others) in choices.items():
-        is_kernel = len(weight.shape) == 2 and place.attribute == "kernel"
+    for weight, ((destination, *_), *others) in choices.items():
+        is_kernel = len(weight.shape) == 2 and destination.attribute == "kernel"
         is_unknown = all(layer_of(use) is UNKNOWN for use in weight.uses)
-        if is_kernel and is_unknown and not others and place.layout in _MATRICES:
+        if is_kernel and is_unknown and not others and destination.layout in _MATRICES:
             for module in lineage(weight.name):
-                seen[module].add(place.layout)
+                seen[module].add(destination.layout)
     return seen
 
 
@@ -105,7 +107,7 @@ def _matrix(weight: Weight, seen: Mapping[str, set[str]]) -> tuple[str, str]:
     )
 
 
-def _window(weight: Weight, usual: Place, target: Target) -> tuple[str, str | None]:
+def _window(weight: Weight, usual: Destination, target: Target) -> tuple[str, str | None]:
     """Chooses between an ordinary and a transposed convolution's kernel, by the Flax layer."""
     module = usual.name.rpartition(".")[0]
     layer = target.layers.get(module)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridges.description.notes import Question
 from bridges.description.tensors import Array, Shape
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import MigrationError, suggestion
 from jaxoptim.core.globs import matching
 from jaxoptim.core.layout import Axes, flax_axes
@@ -46,27 +46,27 @@ def conversions_by_name(convert: Convert | None, names: Sequence[str]) -> dict[s
     return found
 
 
-def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Place | None:
+def built_in(layout: str, source: Shape, name: str, shape: Shape) -> Destination | None:
     """Returns a tensor's destination in a leaf of this shape, or None if it does not fit."""
     if (channels := _channels(layout)) and (len(source) != 2 or source[1] % channels):
         raise MigrationError(
             f"{layout!r} is for a Linear whose inputs are a multiple of {channels}, but {name!r} "
             f"has shape {source} in torch. Give the channels of the convolution before it."
         )
-    arrange, axes, arranged = _recipe(layout, source, shape)
+    arrange, axes, arranged = _arrangement(layout, source, shape)
     if math.prod(source) == math.prod(shape) == 1 and arranged != shape:
-        return Place(name, layout, source, shape, arrange, tuple(range(len(shape))))
+        return Destination(name, layout, source, shape, arrange, tuple(range(len(shape))))
     if (runs := _runs(arranged, shape)) is None:
         return None
-    return Place(name, layout, source, shape, arrange, _regrouped(axes, runs))
+    return Destination(name, layout, source, shape, arrange, _regrouped(axes, runs))
 
 
 def expected_shape(layout: str, source: Shape, shape: Shape) -> Shape:
     """Returns the shape that a layout gives a tensor, for a leaf that has `shape`."""
-    return _recipe(layout, source, shape)[2]
+    return _arrangement(layout, source, shape)[2]
 
 
-def _recipe(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequence[Any], Shape]:
+def _arrangement(layout: str, source: Shape, shape: Shape) -> tuple[Function, Sequence[Any], Shape]:
     """Returns a layout's view function, the new positions of torch's axes, and the new shape."""
     rank = len(source)
     if channels := _channels(layout):  # torch flattens channels first, and Flax last.
@@ -144,7 +144,7 @@ def trace(function: Function, weight: str, source: Shape) -> dict[str | None, Ar
 
 def custom(
     function: Function, key: str | None, positions: Array, source: Shape, name: str, shape: Shape
-) -> Place | None:
+) -> Destination | None:
     """Returns the destination for one part that `trace` found, if it fits a leaf of this shape."""
     if _runs(positions.shape, shape) is None:
         return None
@@ -152,7 +152,9 @@ def custom(
     def arrange(array: Array) -> Array:
         return np.asarray(function(array) if key is None else function(array)[key])
 
-    return Place(name, "custom", source, shape, arrange, _axes(positions.reshape(shape), source))
+    return Destination(
+        name, "custom", source, shape, arrange, _axes(positions.reshape(shape), source)
+    )
 
 
 def _axes(positions: Array, source: Shape) -> Axes | None:

@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import Sharding
 
 from bridges.description.tensors import Array, Box, Shape, as_tensor, box_of, to_jax, within
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core import compat
 from jaxoptim.core.views import Index, as_slices
 
 
-def fill(tensors: Sequence[tuple[Place, Any]], shape: Shape, dtype: Any) -> jax.Array:
+def fill(tensors: Sequence[tuple[Destination, Any]], shape: Shape, dtype: Any) -> jax.Array:
     """Builds the leaf that has each tensor at its destination, and zeros elsewhere.
 
     Each device's shard is written in place. So the host holds one tensor at a time, a device holds
@@ -29,14 +29,16 @@ def fill(tensors: Sequence[tuple[Place, Any]], shape: Shape, dtype: Any) -> jax.
     boxes = {device: box_of(index, shape) for device, index in indices.items()}
     with compat.without_mesh():
         shards = {d: jnp.zeros(tuple(map(len, box)), dtype, device=d) for d, box in boxes.items()}
-        for place, tensor in tensors:
+        for destination, tensor in tensors:
             overlaps = {
-                d: own for d, box in boxes.items() if all(own := _overlap(place.index, box))
+                d: own for d, box in boxes.items() if all(own := _overlap(destination.index, box))
             }
-            blocks = _read(place, tensor, list(overlaps.values()), dtype)
+            blocks = _read(destination, tensor, list(overlaps.values()), dtype)
             for (device, overlap), block in zip(overlaps.items(), blocks, strict=True):
                 start = [at.start for at in within(overlap, boxes[device])]
-                piece = to_jax(block, dtype, _on(device), tuple(map(len, overlap)), place.name)
+                piece = to_jax(
+                    block, dtype, _on(device), tuple(map(len, overlap)), destination.name
+                )
                 shards[device] = _write(shards[device], piece, start).block_until_ready()
         if sharding is None:
             return shards[None]
@@ -65,14 +67,16 @@ def _overlap(index: Index, box: Box) -> Box:
     return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
 
 
-def _read(place: Place, tensor: Any, overlaps: Sequence[Box], dtype: Any) -> list[Array]:
+def _read(
+    destination: Destination, tensor: Any, overlaps: Sequence[Box], dtype: Any
+) -> list[Array]:
     """Reads the tensor's entries for these boxes of the leaf, without the axes of the stacks."""
-    kept = [(axis, at.start) for axis, at in enumerate(place.index) if isinstance(at, range)]
+    kept = [(axis, at.start) for axis, at in enumerate(destination.index) if isinstance(at, range)]
     boxes = [
         tuple(range(box[axis].start - start, box[axis].stop - start) for axis, start in kept)
         for box in overlaps
     ]
-    if place.reads_shards:
-        return place.shard_reader(as_tensor(tensor)).read(boxes, dtype) if boxes else []
-    arranged = place.arrange(as_tensor(tensor).read()).reshape(place.shape)
+    if destination.reads_shards:
+        return destination.shard_reader(as_tensor(tensor)).read(boxes, dtype) if boxes else []
+    arranged = destination.arrange(as_tensor(tensor).read()).reshape(destination.shape)
     return [np.asarray(arranged[as_slices(box)]) for box in boxes]

@@ -90,7 +90,7 @@ def _options(use: Use, name: str, ndim: int) -> Iterator[Option]:
         # With a custom name, only the shape shows the weight's layout.
         either = _SAME if ndim < 2 or layer.is_table else (*kernel, "same")
         yield {name: tuple(dict.fromkeys(either))}
-    aliases = [module.removesuffix("out_proj.") + "out."] * module.endswith("out_proj.")
+    aliases = [module.removesuffix("out_proj.") + "out."] if module.endswith("out_proj.") else []
     for prefix in (module, *aliases):
         for flax_leaf in (leaf, *_LEAVES.get(leaf, ())):
             yield {prefix + flax_leaf: kernel if flax_leaf == "kernel" else _SAME}
@@ -104,7 +104,7 @@ def _options(use: Use, name: str, ndim: int) -> Iterator[Option]:
             yield {f"{module}{parts[separate.index(leaf)]}.kernel": ("kernel",)}
 
 
-def plain(name: str) -> str:
+def normalized(name: str) -> str:
     """Normalizes a list item's name: torch's `a.0`, NNX's `a.layers.0` and Linen's `a_0`."""
     name = re.sub(r"_(\d+)(?=[._]|$)", r".\1", name)
     return re.sub(r"(^|\.)layers(?=\.\d)", "", name).lstrip(".")

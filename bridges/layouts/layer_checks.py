@@ -11,10 +11,10 @@ from torch import nn
 
 from bridges.description.notes import Level, Note
 from bridges.description.weights import Use, Weight
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import MigrationError
 
-Check: TypeAlias = Callable[[Use, Place, Any], Iterable[Note]]
+Check: TypeAlias = Callable[[Use, Destination, Any], Iterable[Note]]
 """Takes a weight, its destination and the Flax layer or None.
 
 Layer names are added to each note.
@@ -23,12 +23,14 @@ Layer names are added to each note.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-def flattening(weights: Sequence[Weight], places: Mapping[str, Sequence[Place]]) -> Iterator[Note]:
+def flattening(
+    weights: Sequence[Weight], destinations: Mapping[str, Sequence[Destination]]
+) -> Iterator[Note]:
     """Yields a note for each Linear that may read a convolution's flattened output."""
-    kernels = [(w, p) for w in weights for p in places[w.name][:1] if p.layout != "same"]
-    matrices = [(weight, place) for weight, place in kernels if len(weight.shape) > 1]
-    for (before, window), (weight, place) in itertools.pairwise(matrices):
-        if len(before.shape) > 2 and len(weight.shape) == 2 and place.layout == "kernel":
+    kernels = [(w, p) for w in weights for p in destinations[w.name][:1] if p.layout != "same"]
+    matrices = [(weight, destination) for weight, destination in kernels if len(weight.shape) > 1]
+    for (before, window), (weight, destination) in itertools.pairwise(matrices):
+        if len(before.shape) > 2 and len(weight.shape) == 2 and destination.layout == "kernel":
             channels, inputs = window.shape[-1], weight.shape[1]
             if 1 < channels < inputs and inputs % channels == 0:
                 yield _may_differ(
@@ -40,43 +42,49 @@ def flattening(weights: Sequence[Weight], places: Mapping[str, Sequence[Place]])
                 )
 
 
-def linear(use: Use, place: Place, ours: Any) -> Iterator[Note]:
-    if place.attribute == "weight" and place.layout == "same":
+def linear(use: Use, destination: Destination, ours: Any) -> Iterator[Note]:
+    if destination.attribute == "weight" and destination.layout == "same":
         yield _may_differ(
             "A leaf named weight keeps torch's (out, in)",
             "For Flax's (in, out), give it the layout 'kernel' with {convert}.",
         )
 
 
-def convolution(use: Use, place: Place, ours: Any) -> Iterator[Note]:
-    if place.attribute == "kernel":
+def convolution(use: Use, destination: Destination, ours: Any) -> Iterator[Note]:
+    if destination.attribute == "kernel":
         yield from _window(use.module, ours if isinstance(ours, nnx.Conv) else None)
 
 
-def transposed_convolution(use: Use, place: Place, ours: Any) -> Iterator[Note]:
-    if place.attribute == "kernel":
+def transposed_convolution(use: Use, destination: Destination, ours: Any) -> Iterator[Note]:
+    if destination.attribute == "kernel":
         yield _may_differ(
             "A transposed convolution with padding p and window k needs "
             "padding=[(k − 1 − p, k − 1 − p + output_padding), ...] in Flax"
         )
 
 
-def attention(use: Use, place: Place, ours: Any) -> Iterable[Note]:
+def attention(use: Use, destination: Destination, ours: Any) -> Iterable[Note]:
     heads = use.module.num_heads
-    if place.attribute == "kernel" and len(place.shape) == 3 and place.shape[1] != heads:
+    if (
+        destination.attribute == "kernel"
+        and len(destination.shape) == 3
+        and destination.shape[1] != heads
+    ):
         raise MigrationError(
-            f"{use.name!r} serves {heads} heads, but {place.name!r} of the Flax model has "
-            f"{place.shape[1]}. Set num_heads={heads}."
+            f"{use.name!r} serves {heads} heads, but {destination.name!r} of the Flax model has "
+            f"{destination.shape[1]}. Set num_heads={heads}."
         )
     return ()
 
 
-def norm(use: Use, place: Place, ours: Any) -> Iterator[Note]:
+def norm(use: Use, destination: Destination, ours: Any) -> Iterator[Note]:
     """Checks a norm. It also runs on unknown layers, whose leaves may show that they are norms."""
     theirs = use.module
-    if place.attribute == "scale" or (place.attribute == "var" and hasattr(theirs, "eps")):
+    if destination.attribute == "scale" or (
+        destination.attribute == "var" and hasattr(theirs, "eps")
+    ):
         yield from _epsilon(theirs, ours if hasattr(ours, "epsilon") else None)
-    if place.attribute == "var" and place.is_buffer:
+    if destination.attribute == "var" and destination.is_buffer:
         yield from _momentum(theirs, ours if isinstance(ours, nnx.BatchNorm) else None)
     if isinstance(theirs, nn.GroupNorm) and isinstance(ours, nnx.GroupNorm):
         yield from _compare("num_groups", theirs.num_groups, ours.num_groups)

@@ -12,7 +12,7 @@ from bridges.description.weights import Use, Weight
 from bridges.layouts import layer_checks as checks
 from bridges.layouts.adapters import factor_notes
 from bridges.layouts.flax_model import Target
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import listing
 
 
@@ -30,7 +30,7 @@ class Layer:
 
     matches: Callable[[Any], bool]
     kernels: tuple[str, ...] | None = None
-    check: checks.Check = lambda use, place, ours: ()
+    check: checks.Check = lambda use, destination, ours: ()
     is_table: bool = False
 
 
@@ -74,19 +74,23 @@ def layer_of(use: Use) -> Layer:
 
 
 def layer_notes(
-    weights: Sequence[Weight], places: Mapping[str, Sequence[Place]], target: Target
+    weights: Sequence[Weight], destinations: Mapping[str, Sequence[Destination]], target: Target
 ) -> list[Note]:
     """Returns a note for each setting that differs, or that may differ if the layer is unknown."""
     found = collections.defaultdict[tuple[str, str, Level], dict[str, None]](dict)
     for weight in weights:
         use = weight.uses[0]
-        for place in places[weight.name][:1]:
-            ours = target.layers.get(target.by_name[place.name].label.rpartition(".")[0])
-            for note in layer_of(use).check(use, place, ours):
+        for destination in destinations[weight.name][:1]:
+            ours = target.layers.get(target.by_name[destination.name].label.rpartition(".")[0])
+            for note in layer_of(use).check(use, destination, ours):
                 module = use.name.rpartition(".")[0] or "the model"
                 found[note.text, note.remedy, note.level][module] = None
     notes = [
         Note(f"{text}: {listing(modules)}.", remedy, level)
         for (text, remedy, level), modules in found.items()
     ]
-    return [*notes, *checks.flattening(weights, places), *factor_notes(weights, places, target)]
+    return [
+        *notes,
+        *checks.flattening(weights, destinations),
+        *factor_notes(weights, destinations, target),
+    ]

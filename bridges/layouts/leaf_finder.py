@@ -12,7 +12,7 @@ from bridges.description.weights import Use, Weight
 from bridges.layouts import conversions
 from bridges.layouts.conversions import Function
 from bridges.layouts.flax_model import Leaf, Target
-from bridges.layouts.flax_names import Option, options, plain
+from bridges.layouts.flax_names import Option, normalized, options
 from bridges.layouts.stacking import Stacking
 from jaxoptim.core.errors import listing
 from jaxoptim.core.names import lineage
@@ -55,10 +55,10 @@ class LeafFinder:
 
     def __init__(self, target: Target, stacking: Stacking) -> None:
         self._title, self._stacking = target.title, stacking
-        self._exact, self._plain = collections.defaultdict(list), collections.defaultdict(list)
+        self._exact, self._normalized = collections.defaultdict(list), collections.defaultdict(list)
         for leaf in target.leaves:
             self._exact[leaf.label].append(leaf)
-            self._plain[plain(leaf.label)].append(leaf)
+            self._normalized[normalized(leaf.label)].append(leaf)
 
     def claims(self, weight: Weight, renamed: Mapping[Use, str], conversion: Any) -> list[Claim]:
         """Returns a claim for each leaf that the weight fills, or none if it has no destination."""
@@ -93,10 +93,12 @@ class LeafFinder:
         self, weight: Weight, use: Use, name: str, stacks: int, custom: Custom | None
     ) -> list[Claim]:
         """Returns the claims of the most likely mapping for a weight in this many stacks."""
-        joined = [(new, (key, turn)) for new, key, turn in self._stacking.joined_names(name)]
-        for spelling, join in (*joined, (name, None)):
+        joined = [
+            (new, (key, position)) for new, key, position in self._stacking.joined_names(name)
+        ]
+        for candidate, join in (*joined, (name, None)):
             found: dict[object, list[Claim]] = {}
-            for shorter, numbers in _without_numbers(spelling, stacks):
+            for shorter, numbers in _without_numbers(candidate, stacks):
                 for option in _options(use, shorter, weight.tensor.ndim, custom):
                     leaves = [leaf for each in option if (leaf := self._find(weight, each))]
                     if len(leaves) == len(option):
@@ -115,7 +117,7 @@ class LeafFinder:
         return []
 
     def _find(self, weight: Weight, name: str) -> Leaf | None:
-        found = self._exact.get(name) or self._plain.get(plain(name), [])
+        found = self._exact.get(name) or self._normalized.get(normalized(name), [])
         found = [leaf for leaf in found if leaf.is_buffer == weight.is_buffer] or found
         self._check_single(weight, [Claim(weight, leaf, ()) for leaf in found])
         return found[0] if found else None

@@ -16,7 +16,7 @@ from jaxoptim.core.views import Index, as_slices, sharding_at
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Destination:
     """The leaf that receives a torch tensor or a part of it. It may hold other tensors too.
 
     Attributes:
@@ -162,36 +162,42 @@ class Place:
         return 2.0 ** round(math.log2(own / whole)) if 0 < own < math.inf else 1.0
 
 
-def join(places: Sequence[Place], leaves: Sequence[Any]) -> Array:
+def join(destinations: Sequence[Destination], leaves: Sequence[Any]) -> Array:
     """Assembles a tensor in torch's layout from `leaves`, one for each destination."""
-    arrays = [place.take(leaf) for place, leaf in zip(places, leaves, strict=True)]
-    whole = np.empty(places[0].source, arrays[0].dtype)
-    for place, array in zip(places, arrays, strict=True):
-        place.put_back(array, whole)
+    arrays = [
+        destination.take(leaf) for destination, leaf in zip(destinations, leaves, strict=True)
+    ]
+    whole = np.empty(destinations[0].source, arrays[0].dtype)
+    for destination, array in zip(destinations, arrays, strict=True):
+        destination.put_back(array, whole)
     return whole
 
 
-def join_slots(places: Sequence[Place], states: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+def join_slots(
+    destinations: Sequence[Destination], states: Sequence[Mapping[str, Any]]
+) -> dict[str, Array]:
     """Assembles one weight's slots in torch's layout. This is the inverse of `move_slot`."""
-    first, joined, factored = places[0], {}, {}
+    first, joined, factored = destinations[0], {}, {}
     for slot, value in states[0].items():
         parts = [np.asarray(state[slot]) for state in states]
         if first.index or value.shape == first.shape:
-            joined[slot] = join(places, parts)
+            joined[slot] = join(destinations, parts)
         elif value.ndim == len(first.shape):
             factored[slot] = parts
         else:
             joined[slot] = np.array(parts[0])
 
     def gather(slot: str, shares: Sequence[float]) -> Array:
-        parts = zip(factored[slot], shares, places, strict=True)
-        return join(places, [np.broadcast_to(x / share, p.shape) for x, share, p in parts])
+        parts = zip(factored[slot], shares, destinations, strict=True)
+        return join(destinations, [np.broadcast_to(x / share, p.shape) for x, share, p in parts])
 
     shapes = {slot: first.slot_shape(slot, parts[0].shape) for slot, parts in factored.items()}
-    means = {slot: _collapse(gather(slot, [1.0] * len(places)), shapes[slot]) for slot in factored}
+    means = {
+        slot: _collapse(gather(slot, [1.0] * len(destinations)), shapes[slot]) for slot in factored
+    }
     for slot in factored if first.is_part else ():
         # If the parts still hold the statistic that they were given, return it bit for bit.
-        unscaled = gather(slot, [place._share(slot, means) for place in places])
+        unscaled = gather(slot, [destination._share(slot, means) for destination in destinations])
         if (unscaled == (kept := _collapse(unscaled, shapes[slot]))).all():
             joined[slot] = kept
     return means | joined

@@ -11,11 +11,11 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.weights import Weight
 from bridges.layouts import conversions
 from bridges.layouts.adapters import is_replaced
-from bridges.layouts.ambiguous_layouts import Choices, settle
+from bridges.layouts.ambiguous_layouts import Choices, choose_layouts
 from bridges.layouts.flax_model import Leaf, Target
 from bridges.layouts.flax_names import Rename, renamer
 from bridges.layouts.leaf_finder import NUMBER, Claim, Custom, LeafFinder
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from bridges.layouts.pieces import divide
 from bridges.layouts.stacking import Stacking
 from jaxoptim.core.errors import MigrationError, listing
@@ -33,18 +33,18 @@ def match(
     converted: Mapping[str, Any],
     stacking: Stacking,
     notes: list[Note],
-) -> dict[str, tuple[Place, ...]]:
+) -> dict[str, tuple[Destination, ...]]:
     """Returns the destinations of each weight by its torch name. A dropped weight has none."""
     new_name, finder = renamer(rename, weights), LeafFinder(target, stacking)
     claims: dict[Weight, list[Claim]] = {}
-    homeless, left_behind, dropped = list[Weight](), list[str](), list[str]()
+    unmatched, left_behind, dropped = list[Weight](), list[str](), list[str]()
     for weight in weights:
         renamed = {use: name for use in weight.uses if (name := new_name(use.name)) is not None}
         conversion = next((converted[u.name] for u in weight.uses if u.name in converted), None)
         if renamed and (found := finder.claims(weight, renamed, conversion)):
             claims[weight] = found
         elif renamed and not (weight.name.endswith("num_batches_tracked") or is_replaced(weight)):
-            homeless.append(weight)
+            unmatched.append(weight)
         else:
             (left_behind if renamed else dropped).append(weight.name)
     all_claims = [claim for own in claims.values() for claim in own]
@@ -53,12 +53,12 @@ def match(
     try:
         pieces = divide(all_claims, stacking, target.title)
     except MigrationError:
-        if homeless:  # This is the more likely cause, because a stack then misses a layer.
-            _check_all_placed(homeless, free, target)
+        if unmatched:  # This is the more likely cause, because a stack then misses a layer.
+            _check_all_matched(unmatched, free, target)
         raise
     fitter = _Fitter(target.title)
     choices = {weight: fitter.choices(own, pieces) for weight, own in claims.items()}
-    _check_all_placed(homeless, free, target)
+    _check_all_matched(unmatched, free, target)
     if dropped:
         notes.append(
             Note(
@@ -72,30 +72,30 @@ def match(
         notes.append(
             Note(f"Left behind, because the {target.title} has no place for them: {names}.")
         )
-    return {weight.name: () for weight in weights} | settle(choices, target, notes)
+    return {weight.name: () for weight in weights} | choose_layouts(choices, target, notes)
 
 
-def _check_all_placed(homeless: list[Weight], free: list[Leaf], target: Target) -> None:
-    names = [weight.name for weight in homeless]
-    no_place = f"The {target.title} has no place for {listing(names)}."
+def _check_all_matched(unmatched: list[Weight], free: list[Leaf], target: Target) -> None:
+    names = [weight.name for weight in unmatched]
+    problem = f"The {target.title} has no place for {listing(names)}."
     if any(re.search(r"\b(weight|bias)_(ih|hh)", name) for name in names):
         raise Question(
-            f"{no_place} torch's recurrent layers train two biases per gate, but Flax's cells "
+            f"{problem} torch's recurrent layers train two biases per gate, but Flax's cells "
             "have only one.",
             "Write the cell as two Linear layers with biases, and map each tensor to them with "
             "{rename}.",
         )
-    if homeless:
-        numbered = [weight for weight in homeless if re.search(r"\b\d+\.", weight.name)]
+    if unmatched:
+        numbered = [weight for weight in unmatched if re.search(r"\b\d+\.", weight.name)]
         if stacks := [leaf.label for leaf in free if any(_is_stack(leaf, w) for w in numbered)]:
-            no_place += f" {listing(stacks)} may hold several layers each. {_STACKS}"
-        kinds = {NUMBER.sub("", f"{weight.name}.") for weight in homeless}
-        largest = max(weight.tensor.size for weight in homeless)
+            problem += f" {listing(stacks)} may hold several layers each. {_STACKS}"
+        kinds = {NUMBER.sub("", f"{weight.name}.") for weight in unmatched}
+        largest = max(weight.tensor.size for weight in unmatched)
         are_siblings = len(kinds) > len(free) and any(math.prod(x.shape) > largest for x in free)
         if not any(leaf.is_buffer for leaf in free) and all("running_" in name for name in names):
-            no_place += " For Linen, pass all the variables, not just params."
+            problem += " For Linen, pass all the variables, not just params."
         raise Question(
-            f"{no_place} {target.hint}Its unfilled leaves are: "
+            f"{problem} {target.hint}Its unfilled leaves are: "
             f"{listing(leaf.label for leaf in free) or 'none'}.",
             "Map names, or drop tensors that are not used, as in {rename}."
             + (" If one leaf holds several siblings, list them in {join}." if are_siblings else ""),
@@ -124,29 +124,33 @@ class _Fitter:
 
     def choices(self, claims: Sequence[Claim], pieces: Mapping[Claim, Leaf]) -> Choices:
         """Returns a weight's destinations for each layout that fits their shapes."""
-        fitting = [self._places(claim, pieces.get(claim, claim.leaf)) for claim in claims]
+        fitting = [self._destinations(claim, pieces.get(claim, claim.leaf)) for claim in claims]
         if len(claims) > 1:
-            return [tuple(places[0] for places in fitting)]
-        return [(place,) for place in fitting[0]]
+            return [tuple(destinations[0] for destinations in fitting)]
+        return [(destination,) for destination in fitting[0]]
 
-    def _places(self, claim: Claim, leaf: Leaf) -> list[Place]:
+    def _destinations(self, claim: Claim, leaf: Leaf) -> list[Destination]:
         self._own(claim.weight, leaf)
         if claim.custom is None:
-            places = self._fitting(claim.weight, leaf, claim.layouts)
+            destinations = self._fitting(claim.weight, leaf, claim.layouts)
         else:
-            places = [self._converted(claim.weight, leaf, claim.custom)]
-        return [dataclasses.replace(p, index=leaf.index, numbers=leaf.numbers) for p in places]
+            destinations = [self._converted(claim.weight, leaf, claim.custom)]
+        return [
+            dataclasses.replace(p, index=leaf.index, numbers=leaf.numbers) for p in destinations
+        ]
 
-    def _converted(self, weight: Weight, leaf: Leaf, custom: Custom) -> Place:
+    def _converted(self, weight: Weight, leaf: Leaf, custom: Custom) -> Destination:
         function, key = custom
         positions = conversions.trace(function, weight.name, weight.shape)[key]
-        place = conversions.custom(function, key, positions, weight.shape, leaf.name, leaf.shape)
-        if place is None:
+        destination = conversions.custom(
+            function, key, positions, weight.shape, leaf.name, leaf.shape
+        )
+        if destination is None:
             raise MigrationError(
                 f"The conversion of {weight.name!r} gives shape {positions.shape}, but "
                 f"{leaf.label!r} of the {self._title} is {leaf.shape}. Make the two agree."
             )
-        return place
+        return destination
 
     def _own(self, weight: Weight, leaf: Leaf) -> None:
         if self._owners.setdefault(leaf, weight.name) != weight.name:
@@ -162,11 +166,11 @@ class _Fitter:
                 f"in the {self._title}. Make it a parameter there, or freeze it in torch."
             )
 
-    def _fitting(self, weight: Weight, leaf: Leaf, layouts: Sequence[str]) -> list[Place]:
-        places = [
+    def _fitting(self, weight: Weight, leaf: Leaf, layouts: Sequence[str]) -> list[Destination]:
+        destinations = [
             conversions.built_in(each, weight.shape, leaf.name, leaf.shape) for each in layouts
         ]
-        if fitting := [place for place in places if place is not None]:
+        if fitting := [destination for destination in destinations if destination is not None]:
             return fitting
         shapes = {
             str(conversions.expected_shape(each, weight.shape, leaf.shape)) for each in layouts

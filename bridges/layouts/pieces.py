@@ -25,9 +25,9 @@ def divide(claims: Sequence[Claim], stacking: Stacking, title: str) -> dict[Clai
     for claim in claims:
         by_leaf[claim.leaf].append(claim)
     used = {claim.joined[0] for claim in claims if claim.joined}
-    for key in (key for key in stacking.join or () if key not in used):
+    if unused := [key for key in stacking.join or () if key not in used]:
         raise Question(
-            f"No weight of the torch model is joined into a {key!r} of the {title}.",
+            f"No weight of the torch model is joined into a {unused[0]!r} of the {title}.",
             "Correct it in {join}, which uses the names after {rename}.",
         )
     pieces: dict[Claim, Leaf] = {}
@@ -80,14 +80,14 @@ class _Divider:
             )
         pieces, shape = dict[Claim, Leaf](), tuple(self.leaf.shape[axis] for axis in others)
         for numbers, siblings in layers.items():
-            turns = tuple(stack.index(n) for stack, n in zip(stacks, numbers, strict=True))
+            positions = tuple(stack.index(n) for stack, n in zip(stacks, numbers, strict=True))
             for claim, box in self._boxes(siblings, shape).items():
-                entries: dict[int, int | range] = dict(zip(axes, turns, strict=True))
+                entries: dict[int, int | range] = dict(zip(axes, positions, strict=True))
                 entries |= zip(others, box, strict=True)
                 index = tuple(entries[axis] for axis in sorted(entries))
-                label = self.leaf.label + (str(list(turns)) if turns else "")
+                label = self.leaf.label + (str(list(positions)) if positions else "")
                 pieces[claim] = dataclasses.replace(
-                    self.leaf, label=label, shape=shape_at(index), index=index, numbers=turns
+                    self.leaf, label=label, shape=shape_at(index), index=index, numbers=positions
                 )
         self._check_same_join(pieces)
         return pieces
@@ -141,8 +141,8 @@ class _Divider:
             f"{self.stacking.layer_axis}."
         )
         remedy = "Give both models the same number of layers"
-        for other in filter(fits, range(len(shape))):
-            raise Question(text, f"{remedy}, or pass {{layer_axis}}.", layer_axis=other)
+        if others := list(filter(fits, range(len(shape)))):
+            raise Question(text, f"{remedy}, or pass {{layer_axis}}.", layer_axis=others[0])
         raise Question(text, f"{remedy}.")
 
     def _boxes(self, siblings: Sequence[Claim], shape: Shape) -> dict[Claim, tuple[range, ...]]:
@@ -151,14 +151,14 @@ class _Divider:
         if siblings[0].joined is None:
             return {siblings[0]: whole}
         names = (self.stacking.join or {})[siblings[0].joined[0]]
-        by_turn = {claim.joined[1]: claim for claim in siblings if claim.joined}
-        if absent := [name for turn, name in enumerate(names) if turn not in by_turn]:
+        by_position = {claim.joined[1]: claim for claim in siblings if claim.joined}
+        if absent := [name for position, name in enumerate(names) if position not in by_position]:
             raise Question(
                 f"{self.where} joins {list(names)}, but torch has no tensor of {listing(absent)} "
                 f"beside {siblings[0].weight.name!r}.",
                 "Correct {join}, or give these tensors their own leaves.",
             )
-        ordered = [by_turn[turn] for turn in range(len(names))]
+        ordered = [by_position[position] for position in range(len(names))]
         axis, sizes = self._output_axis(ordered, shape), [c.weight.tensor.size for c in ordered]
         if any(shape[axis] * size % sum(sizes) for size in sizes):
             raise MigrationError(
@@ -184,9 +184,11 @@ class _Divider:
             source = list(first.weight.shape)
             total = sum(claim.weight.tensor.size for claim in siblings)
             source[out] = total // max(math.prod(np.delete(source, out).tolist()), 1)
-            place = conversions.built_in(layout, tuple(source), self.leaf.name, shape)
-            if place is not None:
-                found |= set([a for a in np.ravel(place.axes[out]).tolist() if shape[a] > 1][:1])
+            destination = conversions.built_in(layout, tuple(source), self.leaf.name, shape)
+            if destination is not None:
+                found |= set(
+                    [a for a in np.ravel(destination.axes[out]).tolist() if shape[a] > 1][:1]
+                )
         shapes = listing(f"{claim.weight.name} {claim.weight.shape}" for claim in siblings)
         if not found:
             raise Question(

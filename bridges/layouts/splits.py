@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridges.description.notes import Level, Note
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import listing
 from jaxoptim.core.optax_adapter import stage_of
 from jaxoptim.core.rule import Rule
@@ -14,7 +14,10 @@ from jaxoptim.transforms.adaptive_clipping import AdaptiveClip
 
 
 def split_notes(
-    places: Mapping[str, Sequence[Place]], tx: Any, state: Any, clip: AdaptiveClip | None
+    destinations: Mapping[str, Sequence[Destination]],
+    tx: Any,
+    state: Any,
+    clip: AdaptiveClip | None,
 ) -> list[Note]:
     """Returns a note for each rule that works on whole tensors but now gets parts of one."""
     used = (getattr(stage, "rule", None) for stage in stage_of(tx).walk())
@@ -26,7 +29,7 @@ def split_notes(
         for name in node.names
     }
     changed = collections.defaultdict(list)
-    for name, each in places.items():
+    for name, each in destinations.items():
         if each and each[0].name in rules and (len(each) > 1 or each[0].torch_axes is None):
             changed[rules[each[0].name]].append(name)
         # Adaptive clipping works on rows, which a split keeps whole. But a vector is one unit.
@@ -44,6 +47,6 @@ def split_notes(
     ]
 
 
-def _changes_units(places: Sequence[Place]) -> bool:
-    axes = places[0].torch_axes
-    return axes is None or (len(places) > 1 and len(axes) == 1)
+def _changes_units(destinations: Sequence[Destination]) -> bool:
+    axes = destinations[0].torch_axes
+    return axes is None or (len(destinations) > 1 and len(axes) == 1)

@@ -35,10 +35,10 @@ class Stacking:
     def joined_names(self, name: str) -> Iterator[tuple[str, str, int]]:
         """Yields each name that a weight may have after joining, with its key and position."""
         for key, siblings in (self.join or {}).items():
-            for turn, sibling in enumerate(siblings):
+            for position, sibling in enumerate(siblings):
                 before, found, after = f".{name}.".rpartition(f".{sibling}.")
                 if found:
-                    yield f"{before}.{key}.{after}".strip("."), key, turn
+                    yield f"{before}.{key}.{after}".strip("."), key, position
 
 
 UNSTACKED = Stacking()

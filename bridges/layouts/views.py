@@ -15,7 +15,7 @@ from bridges.description.notes import Note
 from bridges.description.runs import TorchGroup, TorchRun
 from bridges.description.tensors import is_tensor, plain
 from bridges.description.weights import Weight
-from bridges.layouts.leaf_mapping import Place
+from bridges.layouts.leaf_mapping import Destination
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.globs import escape
 from jaxoptim.core.names import Tree, named_leaves
@@ -27,14 +27,14 @@ class Member(NamedTuple):
     """One of the weights in a leaf."""
 
     weight: Weight
-    place: Place
+    destination: Destination
 
 
 def needed_cuts(
     leaves: Mapping[str, Sequence[Member]], run: TorchRun, params: Tree, notes: list[Note]
 ) -> tuple[list[Cut], dict[str, Index]]:
     """Returns the cuts for the run's recipe, and the views that they make."""
-    shared = {name: members for name, members in leaves.items() if members[0].place.index}
+    shared = {name: members for name, members in leaves.items() if members[0].destination.index}
     traits = _traits(run) if shared else {}
     # One cut serves many leaves. A leaf's second cut must come after its first.
     plan = collections.defaultdict(list)
@@ -50,38 +50,46 @@ def needed_cuts(
             shapes[name] = {view: shape_at(at) for each in own for view, at in each.items()}
             views |= {view: at for each in own for view, at in each.items()}
     if names := list(dict.fromkeys(name for own in plan.values() for name in own)):
-        notes += _notes({name: shared[name][0].place for name in names}, views)
+        notes += _notes({name: shared[name][0].destination for name in names}, views)
     return cuts, views
 
 
 def in_views(
-    places: Mapping[str, Sequence[Place]], views: Mapping[str, Index], *, strict: bool = True
-) -> dict[str, tuple[Place, ...]]:
+    destinations: Mapping[str, Sequence[Destination]],
+    views: Mapping[str, Index],
+    *,
+    strict: bool = True,
+) -> dict[str, tuple[Destination, ...]]:
     """Replaces the leaf of each destination with the view that contains it.
 
     A destination that spans several views has no state of its own. That is an error if `strict`.
     """
     children = by_parent(views)
 
-    def innermost(weight: str, place: Place) -> Place:
-        if place.is_buffer or place.name not in children:
-            return place
-        for view, outer in children[place.name].items():
-            if place.index and (index := _relative(place.index, outer)) is not None:
+    def innermost(weight: str, destination: Destination) -> Destination:
+        if destination.is_buffer or destination.name not in children:
+            return destination
+        for view, outer in children[destination.name].items():
+            if destination.index and (index := _relative(destination.index, outer)) is not None:
                 # A view that is cut again needs the index, even if the tensor fills it.
                 is_whole = index == tuple(map(range, shape_at(outer))) and view not in children
-                sharding, index = sharding_at(place.sharding, outer), () if is_whole else index
-                inner = dataclasses.replace(place, name=view, index=index, sharding=sharding)
+                sharding, index = (
+                    sharding_at(destination.sharding, outer),
+                    () if is_whole else index,
+                )
+                inner = dataclasses.replace(destination, name=view, index=index, sharding=sharding)
                 return innermost(weight, inner)
         if not strict:
-            return place
+            return destination
         raise MigrationError(
-            f"per_layer cuts {place.name!r} into pieces that split torch's {weight!r}, so its "
-            "state cannot be converted to torch. Leave out the optimizer to move only the "
-            "weights."
+            f"per_layer cuts {destination.name!r} into pieces that split torch's {weight!r}, so "
+            "its state cannot be converted. Leave out the optimizer to move only the weights."
         )
 
-    return {name: tuple(innermost(name, place) for place in own) for name, own in places.items()}
+    return {
+        name: tuple(innermost(name, destination) for destination in own)
+        for name, own in destinations.items()
+    }
 
 
 def _relative(index: Index, outer: Index) -> Index | None:
@@ -139,7 +147,7 @@ def _cuts_of(
     members: Sequence[Member], traits: Mapping[Weight, Hashable]
 ) -> list[tuple[int, tuple[int, ...] | None]]:
     """Returns the axis and sizes of each cut that a leaf needs: layers, experts, then siblings."""
-    indices = [place.index for _, place in members]
+    indices = [destination.index for _, destination in members]
     needs_all = any(traits.get(weight) is weight for weight, _ in members)
 
     def differs_along(axis: int) -> bool:
@@ -148,7 +156,7 @@ def _cuts_of(
             lines[index[:axis], index[axis + 1 :]].add(traits.get(weight))
         return any(len(line) > 1 for line in lines.values())
 
-    numbers = [place.numbers for _, place in members]
+    numbers = [destination.numbers for _, destination in members]
     columns = dict(enumerate(zip(*indices, strict=True)))
     stacks = [axis for axis, column in columns.items() if isinstance(column[0], int)]
     order = list(zip(*numbers, strict=True))
@@ -165,21 +173,25 @@ def _cuts_of(
     return cuts
 
 
-def _notes(places: Mapping[str, Place], views: Mapping[str, Index]) -> list[Note]:
+def _notes(destinations: Mapping[str, Destination], views: Mapping[str, Index]) -> list[Note]:
     notes = [
         Note(
             "The optimizer sees the tensors in these leaves separately. Either its rule works on "
             "whole tensors, or the tensors differ in their group, in their count or in whether "
             f"they are frozen. Their slots have names such as {list(views)[-1]!r}: "
-            f"{listing(places)}."
+            f"{listing(destinations)}."
         )
     ]
 
-    def is_spread(place: Place) -> bool:
-        spec = place.sharding.spec if isinstance(place.sharding, jax.NamedSharding) else ()
-        return any(n and isinstance(at, int) for n, at in zip(spec, place.index, strict=False))
+    def is_spread(destination: Destination) -> bool:
+        spec = (
+            destination.sharding.spec if isinstance(destination.sharding, jax.NamedSharding) else ()
+        )
+        return any(
+            n and isinstance(at, int) for n, at in zip(spec, destination.index, strict=False)
+        )
 
-    if spread := [name for name, place in places.items() if is_spread(place)]:
+    if spread := [name for name, destination in destinations.items() if is_spread(destination)]:
         notes.append(
             Note(
                 "These are sharded along the axis of their layers or experts. The slots of a "

@@ -15,13 +15,12 @@ from torch.utils._pytree import tree_map_only
 
 from bridges.description.weights import Weight
 from bridges.formats.live_model import read_model
+from bridges.models.calls import NEEDS_VALUES
 from bridges.models.environment import CustomOperatorError, JaxEnvironment
-from bridges.models.stand_ins import stand_ins
+from bridges.models.replaced_tensors import replaced_tensors
 from bridges.models.torchax_import import OperatorNotFound, Tensor, View
 from jaxoptim.core.errors import MigrationError, MigrationWarning, TreeError, listing
 from jaxoptim.core.names import named_leaves
-
-_NEEDS_VALUES = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
 
 
 def as_jax(model: torch.nn.Module, *, mutable: bool = False) -> Callable[..., Any]:
@@ -62,12 +61,12 @@ def as_jax(model: torch.nn.Module, *, mutable: bool = False) -> Callable[..., An
             (jax.Array, np.ndarray, torch.Tensor), environment.wrap, (args, kwargs)
         )
 
-        with stand_ins(model, lambda t: environment.wrap(given.get(id(t), t))):
+        with replaced_tensors(model, lambda t: environment.wrap(given.get(id(t), t))):
             before = _buffers(weights)
             try:
                 with environment.running():
                     output = model(*inputs[0], **inputs[1])
-            except (OperatorNotFound, CustomOperatorError, *_NEEDS_VALUES) as error:
+            except (OperatorNotFound, CustomOperatorError, *NEEDS_VALUES) as error:
                 raise _explained(error, model) from error
             after = _buffers(weights)
         if mutable:
@@ -154,14 +153,14 @@ def _explained(error: Exception, model: torch.nn.Module) -> MigrationError:
     names = {id(module): name for name, module in model.named_modules()}
     frames = [f for f, _ in traceback.walk_tb(error.__traceback__) if f.f_code.co_name == "forward"]
     module = next((m for f in frames[::-1] if id(m := f.f_locals.get("self")) in names), model)
-    place = f"{type(module).__name__} at {names[id(module)]!r}".removesuffix(" at ''")
+    location = f"{type(module).__name__} at {names[id(module)]!r}".removesuffix(" at ''")
     if isinstance(error, OperatorNotFound | CustomOperatorError):
         return MigrationError(
-            f"{place} uses an operation that torchax lacks: {error}. Write that step with other "
+            f"{location} uses an operation that torchax lacks: {error}. Write that step with other "
             "torch operations, or port the model to Flax and pass it as like=."
         )
     return MigrationError(
-        f"{place} needs a tensor's value in Python, as an `if`, item() or a boolean index does. "
+        f"{location} needs a tensor's value in Python, as an `if`, item() or a boolean index does. "
         "That is not known under jax.jit. Use torch.where instead, or call apply without jit."
     )
 

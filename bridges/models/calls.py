@@ -3,7 +3,12 @@
 import dataclasses
 from typing import Any
 
+import jax
+
 from bridges.description.tensors import Array
+
+NEEDS_VALUES = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
+"""What JAX raises if a model needs the value of a traced array in Python."""
 
 
 @dataclasses.dataclass(eq=False)

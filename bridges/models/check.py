@@ -12,7 +12,7 @@ from bridges.description.notes import Note
 from bridges.description.tensors import Array
 from bridges.description.weights import Weight
 from bridges.formats.live_model import read_model
-from bridges.layouts import Convert, Place, Rename, find_places, join
+from bridges.layouts import Convert, Destination, Rename, find_destinations, join
 from bridges.layouts.flax_model import read_target
 from bridges.models import outputs
 from bridges.models.calls import Pass
@@ -25,7 +25,7 @@ from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.names import named_leaves, nearest_in
 from jaxoptim.training.run import Run
 
-Places = Mapping[str, Sequence[Place]]
+Destinations = Mapping[str, Sequence[Destination]]
 
 
 def check_model(
@@ -68,24 +68,26 @@ def check_model(
         raise MigrationError(f"run is a {type(run).__name__}. Pass the jaxoptim.Run.")
     weights, ported, notes = read_model(model), FlaxModel(flax_model, run), list[str]()
     run = run or _run_of(flax_model)
-    places = find_places(weights, run, rename, convert, list[Note]())
-    values = _values(ported.leaves(), run, weights, places, notes)
-    trained = [weight for weight in weights if weight.is_trainable and places[weight.name]]
+    destinations = find_destinations(weights, run, rename, convert, list[Note]())
+    values = _values(ported.leaves(), run, weights, destinations, notes)
+    trained = [weight for weight in weights if weight.is_trainable and destinations[weight.name]]
 
     rounded = torch_pass(model, torch_loss, trained, exact=False)
     if not np.isfinite(rounded.loss):
         raise MigrationError(f"torch's own loss is {rounded.loss}. Use another batch.")
     exact = torch_pass(model, torch_loss, trained, exact=True)
-    ours = flax_pass(ported, flax_loss, values, {p.name for w in trained for p in places[w.name]})
+    ours = flax_pass(
+        ported, flax_loss, values, {p.name for w in trained for p in destinations[w.name]}
+    )
 
-    pairs = pair_calls(exact, ours, weights, places)
+    pairs = pair_calls(exact, ours, weights, destinations)
     gaps = outputs.output_gaps(exact, rounded, pairs)
     bounds = [bound_for(error_of(rounded.loss, exact.loss)), *(g.bound for g in gaps.values())]
     loss = Gap(error_of(ours.loss, exact.loss), max(bounds))
-    gradients = _gradient_gaps(exact, rounded, ours, places, notes)
+    gradients = _gradient_gaps(exact, rounded, ours, destinations, notes)
     # The loss is a mean, so it can agree by chance. Require the gradients to agree too.
     ends_alike = loss.ok and all(gap.ok for gap in gradients.values())
-    unlike = outputs.only_drawn_differently(gaps, [exact.node] if ends_alike else [])
+    unlike = outputs.with_other_boundaries(gaps, [exact.node] if ends_alike else [])
     if names := dict.fromkeys(call.name for call in gaps if call in unlike):
         notes.append(
             f"Left out, because Flax returns something else but agrees later: {listing(names)}."
@@ -105,17 +107,21 @@ def _run_of(flax_model: Any) -> Run:
     return Run.start(target.params, optax.identity(), buffers=target.buffers)
 
 
-def _in_torch_layout(places: Sequence[Place], leaves: Mapping[str, Any]) -> Array:
-    return join(places, [leaves[place.name] for place in places])
+def _in_torch_layout(destinations: Sequence[Destination], leaves: Mapping[str, Any]) -> Array:
+    return join(destinations, [leaves[destination.name] for destination in destinations])
 
 
 def _values(
-    own: dict[str, Any], run: Run, weights: Sequence[Weight], places: Places, notes: list[str]
+    own: dict[str, Any],
+    run: Run,
+    weights: Sequence[Weight],
+    destinations: Destinations,
+    notes: list[str],
 ) -> dict[str, Any]:
     """Returns the weights to check: the Flax model's, or the run's if the model is not filled."""
-    placed = [weight for weight in weights if places[weight.name]]
+    mapped = [weight for weight in weights if destinations[weight.name]]
     in_run = named_leaves(run.params) | named_leaves(run.buffers)
-    names = [place.name for weight in placed for place in places[weight.name]]
+    names = [destination.name for weight in mapped for destination in destinations[weight.name]]
     if misfits := [n for n in names if n not in own or np.shape(own[n]) != np.shape(in_run[n])]:
         raise MigrationError(
             f"flax_model has no place for {listing(misfits)} of the run. Pass the model that was "
@@ -126,11 +132,11 @@ def _values(
         if not all(_has_values(leaves[name]) for name in names):
             return None
         arrays = {name: np.asarray(leaves[name]) for name in names}
-        return [w for w in placed if not _holds(_in_torch_layout(places[w.name], arrays), w)]
+        return [w for w in mapped if not _holds(_in_torch_layout(destinations[w.name], arrays), w)]
 
     leaves, wrong = own, differing(own)
     # Constant weights, such as a new norm's, agree without having been filled.
-    telling = {w for w in placed if (x := w.tensor.read()).size and (x != x.flat[0]).any()}
+    telling = {w for w in mapped if (x := w.tensor.read()).size and (x != x.flat[0]).any()}
     in_the_run = differing(in_run) if wrong is None or (wrong and telling <= set(wrong)) else None
     if in_the_run is not None and (wrong is None or len(in_the_run) < len(wrong)):
         leaves, wrong = in_run, in_the_run
@@ -139,7 +145,7 @@ def _values(
         raise MigrationError("flax_model has no values, and neither has the run. Migrate again.")
     if wrong:
         notes.append(
-            f"{len(wrong)} of {len(placed)} weights have other values in Flax: "
+            f"{len(wrong)} of {len(mapped)} weights have other values in Flax: "
             f"{listing(weight.name for weight in wrong)}. Both models must be at the same step."
         )
     return {name: leaves[name] for name in names}
@@ -156,7 +162,7 @@ def _has_values(leaf: Any) -> bool:
 
 
 def _gradient_gaps(
-    exact: Pass, rounded: Pass, ours: Pass, places: Places, notes: list[str]
+    exact: Pass, rounded: Pass, ours: Pass, destinations: Destinations, notes: list[str]
 ) -> dict[str, Gap]:
     """Errors are relative to the model's largest gradient, as some gradients are only rounding."""
     scale = max(map(size, exact.gradients.values()), default=0.0) or 1.0
@@ -165,7 +171,7 @@ def _gradient_gaps(
     leaves = {name: np.asarray(leaf) for name, leaf in ours.gradients.items()}
     ends = {"": 0} | {call.name: index for index, call in enumerate(exact.calls)}
     for name in sorted(own, key=lambda name: -ends[nearest_in(name, ends) or ""]):
-        gradient = _in_torch_layout(places[name], leaves)
+        gradient = _in_torch_layout(destinations[name], leaves)
         gaps[name] = gap = Gap(size(gradient - exact.gradients[name]) / scale, bound)
         # Rounding never makes a whole true gradient exactly 0, however small it is.
         if not gradient.any() and gap.error > (noise := min(bound, 100 * own[name] + 1e-12)):

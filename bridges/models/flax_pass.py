@@ -14,13 +14,11 @@ import numpy as np
 from flax import linen, nnx
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from bridges.models.calls import Call, Pass
+from bridges.models.calls import NEEDS_VALUES, Call, Pass
 from jaxoptim.core import compat
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
 from jaxoptim.training.run import Run
-
-_NEEDS_VALUES = (jax.errors.ConcretizationTypeError, jax.errors.NonConcreteBooleanIndexError)
 
 
 class FlaxModel:
@@ -81,7 +79,7 @@ def flax_pass(
     def run(function: Callable[..., Any], *args: Any) -> Any:
         try:
             return jax.jit(function)(*args)
-        except _NEEDS_VALUES:
+        except NEEDS_VALUES:
             return function(*args)
 
     params = {name: values[name] for name in trained}

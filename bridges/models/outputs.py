@@ -51,7 +51,7 @@ def output_gaps(exact: Pass, rounded: Pass, pairs: Mapping[Call, Call]) -> dict[
     return gaps
 
 
-def only_drawn_differently(gaps: Mapping[Call, Gap], agreed: Iterable[Any]) -> set[Call]:
+def with_other_boundaries(gaps: Mapping[Call, Gap], agreed: Iterable[Any]) -> set[Call]:
     """Returns the calls whose counterpart returns something else, although later results agree.
 
     For example, a correct port may add a residual outside a module where torch adds it inside.

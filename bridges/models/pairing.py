@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bridges.description.weights import Weight
-from bridges.layouts import Place
-from bridges.layouts.flax_names import plain
+from bridges.layouts import Destination
+from bridges.layouts.flax_names import normalized
 from bridges.models.calls import Call, Pass
 from jaxoptim.core.names import lineage
 
@@ -23,15 +23,24 @@ Leaves = Mapping[str, frozenset[Part]]
 
 
 def pair_calls(
-    theirs: Pass, ours: Pass, weights: Sequence[Weight], places: Mapping[str, Sequence[Place]]
+    theirs: Pass,
+    ours: Pass,
+    weights: Sequence[Weight],
+    destinations: Mapping[str, Sequence[Destination]],
 ) -> dict[Call, Call]:
     """Returns the Flax call for each torch call that has one."""
     held = [
-        (use.name, (place.name, next((i for i in place.index[::-1] if isinstance(i, range)), None)))
+        (
+            use.name,
+            (
+                destination.name,
+                next((i for i in destination.index[::-1] if isinstance(i, range)), None),
+            ),
+        )
         for weight in weights
         for use in weight.uses
-        for place in places[weight.name]
-        if not place.is_buffer
+        for destination in destinations[weight.name]
+        if not destination.is_buffer
     ]
     in_torch, in_flax = _by_module(held), _by_module((part[0], part) for _, part in held)
     torch_groups, flax_groups = _groups(theirs.calls, in_torch), _groups(ours.calls, in_flax)
@@ -84,9 +93,9 @@ def _without_weights(
         # Skip numbers, which are only positions, and outputs without a gradient, whose conventions
         # may differ.
         if call.name not in leaves and parent in modules and call.node and not own.isdigit():
-            wanted[plain(f"{modules[parent]}.{own}")].append(call)
+            wanted[normalized(f"{modules[parent]}.{own}")].append(call)
     for call in ours.calls:
-        found[plain(call.name)].append(call)
+        found[normalized(call.name)].append(call)
     same = (name for name in wanted if len(wanted[name]) == len(found[name]))
     return {a: b for name in same for a, b in zip(wanted[name], found[name], strict=True)}
 

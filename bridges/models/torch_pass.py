@@ -13,7 +13,7 @@ from bridges.description.names import bare_names
 from bridges.description.tensors import Array, to_numpy
 from bridges.description.weights import Weight
 from bridges.models.calls import Call, Pass
-from bridges.models.stand_ins import stand_ins
+from bridges.models.replaced_tensors import replaced_tensors
 from jaxoptim.core.errors import MigrationError
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +31,11 @@ def torch_pass(
         # Frozen ones too, so that the graph shows what depends on each module.
         return torch.nn.Parameter(own, own.is_floating_point())
 
-    with stand_ins(model, stand_in) as tensors, torch.enable_grad(), torch.random.fork_rng([]):
+    with (
+        replaced_tensors(model, stand_in) as tensors,
+        torch.enable_grad(),
+        torch.random.fork_rng([]),
+    ):
         for module in model.modules():  # Recomputed values would not be in float64.
             if getattr(module, "gradient_checkpointing", None) is True:
                 vars(module)["gradient_checkpointing"] = False

@@ -15,13 +15,13 @@ import jaxoptim
 from bridges import sources
 from bridges.description.tensors import Tensor, is_tensor, to_tensor
 from bridges.description.weights import Weight
-from bridges.layouts import Place, fill, find_places, in_views
+from bridges.layouts import Destination, fill, find_destinations, in_views
 from bridges.parity.optimizer import largest
-from bridges.resolve.groups import Settled
+from bridges.resolve.groups import ResolvedOptimizer
+from bridges.resolve.positionless import at_run_step
 from bridges.resolve.recipe import value_at
 from bridges.resolve.resolution import Resolution
-from bridges.resolve.told_schedulers import placed
-from bridges.schedulers import Told, is_plateau
+from bridges.schedulers import Positionless, is_plateau
 from bridges.schedulers.replay import copies_on, quietly
 from bridges.schedulers.replay import step as step_scheduler
 from jaxoptim.core.globs import matching
@@ -71,8 +71,10 @@ def compare_steps(resolution: Resolution, run: Run) -> Verdict:
             return Verdict(0, 0)
         if not all(wrapper.can_surround(saved) for wrapper in sources.WRAPPERS):
             return Verdict(0, 0)
-    places = find_places(source.weights, run, None, options.convert, [])
-    trained = [[w for w in g.slots if w.tensor.size and places[w.name]] for g in source.groups]
+    destinations = find_destinations(source.weights, run, None, options.convert, [])
+    trained = [
+        [w for w in g.slots if w.tensor.size and destinations[w.name]] for g in source.groups
+    ]
     sample = [weight for group in trained for weight in _sample(group, len(trained))]
     if not sample:
         return Verdict(0, 0)
@@ -91,9 +93,9 @@ def compare_steps(resolution: Resolution, run: Run) -> Verdict:
         for _ in range(steps)
     ]
     leaves = named_leaves(run.params)
-    moved = [_as_leaves(each, places, leaves) for each in gradients]
+    moved = [_as_leaves(each, destinations, leaves) for each in gradients]
     assert run.recipe is not None
-    ours, seen = _jax_steps(run, moved), in_views(places, views_in(run.opt_state))
+    ours, seen = _jax_steps(run, moved), in_views(destinations, views_in(run.opt_state))
     groups = {params[w]: run.recipe.group_of(seen[w.name][0].name) for w in sample}
     sides = [
         _TorchSide(each, schedulers, resolution, params, groups)
@@ -105,7 +107,7 @@ def compare_steps(resolution: Resolution, run: Run) -> Verdict:
         _clip(run.recipe, groups)
         if clip := run.recipe.adaptive_clip:
             chosen = matching(clip.params or ["*"], leaves)
-            _clip_units(clip, [params[w] for w in sample if places[w.name][0].name in chosen])
+            _clip_units(clip, [params[w] for w in sample if destinations[w.name][0].name in chosen])
         for side in sides:
             side.step(step, run.recipe)
     is_rough = any(kind.bound > 1e-6 for _, kind, _ in resolution.optimizers)
@@ -119,7 +121,7 @@ def compare_steps(resolution: Resolution, run: Run) -> Verdict:
             ),
         )
         for w in sample
-        for p in places[w.name]
+        for p in destinations[w.name]
     ]
     return max(verdicts, key=lambda verdict: verdict.error / verdict.bound)
 
@@ -138,14 +140,14 @@ def _sample(weights: Sequence[Weight], groups: int) -> list[Weight]:
 
 def _as_leaves(
     gradients: Mapping[Weight, torch.Tensor],
-    places: Mapping[str, Sequence[Place]],
+    destinations: Mapping[str, Sequence[Destination]],
     leaves: Mapping[str, Any],
 ) -> dict[str, jax.Array]:
     """Returns the gradients by leaf. In a stack, the layers outside the sample get zeros."""
     by_leaf = collections.defaultdict(list)
     for weight, gradient in gradients.items():
-        for place in places[weight.name]:
-            by_leaf[place.name].append((place, gradient))
+        for destination in destinations[weight.name]:
+            by_leaf[destination.name].append((destination, gradient))
     return {n: fill(own, leaves[n].shape, leaves[n].dtype) for n, own in by_leaf.items()}
 
 
@@ -158,16 +160,16 @@ class _TorchSide:
 
     def __init__(
         self,
-        settled: Settled,
+        resolved: ResolvedOptimizer,
         schedulers: Sequence[Any],
         resolution: Resolution,
         params: Mapping[Weight, torch.Tensor],
         towers: Mapping[torch.Tensor, Group],
     ) -> None:
-        saved, kind, _ = settled
+        (saved, kind, _), options = resolved, resolution.options
         self._kind, self._towers, self._progress = kind, towers, resolution.progress
-        self._has_rates = bool(schedulers) or resolution.options.recipe is resolution.options.rate
-        states = [kind.for_torch_class(group, own) for group, own in settled.groups]
+        self._has_rates = bool(schedulers) or (options.recipe is None and options.rate is None)
+        states = [kind.for_torch_class(group, own) for group, own in resolved.groups]
         sampled = [[(params[w], own[w]) for w in own if w in params] for own in states]
         groups = [{**kind.as_current(group), **(saved.outside or {})} for group in saved.groups]
         optimizer = kind.construct(
@@ -191,10 +193,10 @@ class _TorchSide:
             state["state"] |= {index: loaded} if loaded else {}
         optimizer.load_state_dict(state)
         stepped = [each for each in schedulers if not is_plateau(each)]
-        stepped = placed(stepped, self._progress, resolution.saved.loop, [])
-        self._schedulers = copies_on(optimizer, stepped, [resolution.options.model])
-        for told in (each for each in self._schedulers if isinstance(each, Told)):
-            told.go_to(
+        stepped = at_run_step(stepped, self._progress, resolution.saved.loop, [])
+        self._schedulers = copies_on(optimizer, stepped, [options.model])
+        for positionless in (each for each in self._schedulers if isinstance(each, Positionless)):
+            positionless.go_to(
                 self._progress.scheduler_steps(self._progress.step)
             )  # Its step may be pending.
         for wrapper in sources.WRAPPERS:
@@ -265,6 +267,5 @@ def _error(ours: Any, theirs: Any, start: Any, steps: int, is_rough: bool) -> tu
     relative = 0.05 if is_rough or precision > 1e-6 else 1e-4
     if not moved:
         return (0.0 if gap <= precision * size else math.inf), relative
-    return gap / moved if math.isfinite(
-        gap
-    ) else math.inf, relative + steps * precision * size / moved
+    error = gap / moved if math.isfinite(gap) else math.inf
+    return error, relative + steps * precision * size / moved

@@ -70,7 +70,7 @@ class Problem:
             real, imaginary = rng.standard_normal((2, 1 + self.steps, *like.shape))
             draws = real + 1j * imaginary if np.iscomplexobj(like) else real
             rows = (self.steps, *like.shape[:1], *(1 for _ in like.shape[1:]))
-            present = rng.random(rows) >= self.sparse / 3
+            present = rng.random(rows) >= (1 / 3 if self.sparse else 0)
             drift, noise = 0.5 * draws[0], draws[1:]
             return in_precision(self.scales[name] * (drift + noise) * present, np.float32)
 

@@ -56,14 +56,14 @@ def read_distributed(folder: AnyPath) -> Document:
             if "state_dict_metadata" not in metadata:
                 raise UnreadableError(f"is not the index that {FORMAT} writes.")
             paths |= metadata.get("planner_data") or {}
-            places = {
-                (fields(item)["fqn"], _sizes(fields(item).get("offset") or ())): fields(place)
-                for item, place in metadata["storage_data"].items()
+            locations = {
+                (fields(item)["fqn"], _sizes(fields(item).get("offset") or ())): fields(location)
+                for item, location in metadata["storage_data"].items()
             }
             for key, entry in metadata["state_dict_metadata"].items():
                 shapes[key] = _sizes(fields(entry)["size"]) if "size" in fields(entry) else None
                 for box in _boxes(fields(entry)):  # Several ranks may have saved the same chunk.
-                    opener = archives.opener(places[key, tuple(axis.start for axis in box)])
+                    opener = archives.opener(locations[key, tuple(axis.start for axis in box)])
                     chunks.setdefault(key, {}).setdefault(box, opener)
     with reading(indexes[0]):
         content: dict[Any, Any] = {}
@@ -101,10 +101,10 @@ class _Archives:
     def __init__(self, folder: AnyPath) -> None:
         self._folder, self._open, self.unknown = folder, functools.cache(open_file), set[str]()
 
-    def opener(self, place: Mapping[str, Any]) -> Callable[[], Any]:
+    def opener(self, location: Mapping[str, Any]) -> Callable[[], Any]:
         """Returns a function that reads one archive, so that a host opens only those it needs."""
-        path = member(self._folder, place["relative_path"])
-        start, stop = place["offset"], place["offset"] + place["length"]
+        path = member(self._folder, location["relative_path"])
+        start, stop = location["offset"], location["offset"] + location["length"]
         with reading(path):
             file = self._open(path)
             file.check_range(start, stop)
@@ -112,7 +112,10 @@ class _Archives:
         @functools.cache
         def content() -> Any:
             with reading(path):
-                if place.get("transform_descriptors") or file.read(start, start + 4) != ZIP_MAGIC:
+                if (
+                    location.get("transform_descriptors")
+                    or file.read(start, start + 4) != ZIP_MAGIC
+                ):
                     raise UnreadableError(
                         "is compressed or not in torch.save's format. Save it again with the "
                         "defaults of FileSystemWriter."

@@ -86,7 +86,8 @@ class FP16_Optimizer:  # `from_torch` recognises the class by apex's name for it
         self.cur_iter += 1
 
     def state_dict(self) -> Entries:
-        keys = (*self._SCALING, *self._DYNAMIC * self.dynamic_loss_scale, "fp32_groups_flat")
+        dynamic = self._DYNAMIC if self.dynamic_loss_scale else ()
+        keys = (*self._SCALING, *dynamic, "fp32_groups_flat")
         saved = {key: getattr(self, key) for key in keys}
         return saved | {"optimizer_state_dict": self.optimizer.state_dict()}
 

@@ -25,11 +25,12 @@ class Reference(torch.optim.Optimizer):
     def __init__(self, params: Any, *values: Any, **arguments: Any) -> None:
         name = type(self).__name__
         given = dict(zip(self.ARGUMENTS, values, strict=False), **arguments)
-        for key in given.keys() - self.ARGUMENTS.keys():
+        if unknown := [key for key in given if key not in self.ARGUMENTS]:
+            key = unknown[0]
             raise ConfigError(f"{name} has no argument {key!r}. {suggestion(key, self.ARGUMENTS)}")
         given = self.ARGUMENTS | given
-        for key in (key for key, value in given.items() if value is REQUIRED):
-            raise ConfigError(f"{name} needs the argument {key!r}.")
+        if missing := [key for key, value in given.items() if value is REQUIRED]:
+            raise ConfigError(f"{name} needs the argument {missing[0]!r}.")
         super().__init__(params, self.as_stored(given))
         for group in [] if self.LAZY else self.param_groups:
             for p in group["params"]:

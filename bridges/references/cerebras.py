@@ -94,7 +94,9 @@ class _AdamBase(Reference):
     """It keeps no count. It keeps the powers of β that the next step will use."""
 
     def start(self, p: Tensor, group: Entries) -> Entries:
-        state = zeros(p, "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
+        state = zeros(p, "exp_avg", "exp_avg_sq")
+        if group["amsgrad"]:
+            state |= zeros(p, "max_exp_avg_sq")
         b1, b2 = group["betas"]
         return state | (
             _scalars(p, beta1_power=b1, beta2_power=b2) if group["correct_bias"] else {}

@@ -55,8 +55,8 @@ def with_average(run: TorchRun, saved: SavedRun, options: Options, notes: list[N
             f"Buffers are not averaged, so the averaged model uses the current {listing(buffers)}."
         )
         notes.append(Note(text, level=Level.ASSUMPTION))
-    settled = {**run.settings, "average": settings}
-    return dataclasses.replace(run, settings=settled, average=tensors, samples=samples)
+    resolved = {**run.settings, "average": settings}
+    return dataclasses.replace(run, settings=resolved, average=tensors, samples=samples)
 
 
 def _by_weight(average: SavedAverage, trained: Sequence[Weight]) -> dict[Weight, Tensor]:

@@ -6,7 +6,7 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.quantized import Dequantized
 from bridges.description.runs import SavedRun, TorchRun
 from bridges.description.tensors import Tensor
-from bridges.resolve.groups import Settled
+from bridges.resolve.groups import ResolvedOptimizer
 from bridges.resolve.options import Options
 from bridges.resolve.parameter_names import has_begun
 from jaxoptim.core.errors import listing
@@ -79,7 +79,7 @@ def about_run(run: TorchRun, saved: SavedRun, options: Options) -> Iterator[Note
         yield Note("There is no clipping.", remedy, Level.ASSUMPTION)
 
 
-def about_weights(run: TorchRun, optimizers: Sequence[Settled]) -> Iterator[Note]:
+def about_weights(run: TorchRun, optimizers: Sequence[ResolvedOptimizer]) -> Iterator[Note]:
     """Yields a note for each kind of weight that needs one."""
     trained = {weight: slots for group in run.groups for weight, slots in group.slots.items()}
     stepped = {
@@ -146,7 +146,7 @@ def about_weights(run: TorchRun, optimizers: Sequence[Settled]) -> Iterator[Note
         yield Note(f"Tied, so each is stored once: {listing(ties)}.")
 
 
-def _clips_jointly(optimizer: Settled) -> bool:
+def _clips_jointly(optimizer: ResolvedOptimizer) -> bool:
     arguments = optimizer.kind.read_arguments(optimizer.saved.groups[0])
     return reads_joint_norm(stage_of(optimizer.kind.entry.build(arguments)))
 

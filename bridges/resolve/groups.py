@@ -13,7 +13,7 @@ from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.recipe.recipe import Recipe
 
 
-class Settled(NamedTuple):
+class ResolvedOptimizer(NamedTuple):
     """An optimizer with named parameters, the record of its class, and the parameters by name."""
 
     saved: SavedOptimizer
@@ -69,7 +69,7 @@ def completed(
     )
 
 
-def counted_updates(optimizers: Sequence[Settled]) -> int | None:
+def counted_updates(optimizers: Sequence[ResolvedOptimizer]) -> int | None:
     """Returns the highest count of any parameter or wrapper, or None if there is no count."""
     counts = [each.saved.calls for each in optimizers]
     for each in optimizers:
@@ -79,7 +79,7 @@ def counted_updates(optimizers: Sequence[Settled]) -> int | None:
     return max((count for count in counts if count is not None), default=None)
 
 
-def listed_weights(optimizers: Sequence[Settled]) -> set[Weight]:
+def listed_weights(optimizers: Sequence[ResolvedOptimizer]) -> set[Weight]:
     """Returns the weights of all optimizers. Raises if one is listed twice."""
     listed = set[Weight]()
     for each in optimizers:
@@ -92,7 +92,7 @@ def listed_weights(optimizers: Sequence[Settled]) -> set[Weight]:
     return listed
 
 
-def labels_of(optimizers: Sequence[Settled]) -> list[str]:
+def labels_of(optimizers: Sequence[ResolvedOptimizer]) -> list[str]:
     """Returns the groups' names if they are valid tower names, and otherwise their numbers."""
     groups = [group for each in optimizers for group in each.saved.groups]
     numbers = [f"group{index}" for index in range(len(groups))]
@@ -101,7 +101,7 @@ def labels_of(optimizers: Sequence[Settled]) -> list[str]:
 
 
 def torch_groups(
-    optimizer: Settled,
+    optimizer: ResolvedOptimizer,
     arguments: Sequence[Settings],
     labels: Iterator[str],
     plateau: Any,

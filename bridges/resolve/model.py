@@ -51,7 +51,7 @@ class Model:
         return [weight.name for weight in self.weights if not weight.is_buffer]
 
 
-def settle_model(
+def resolve_model(
     saved: SavedRun, given: torch.nn.Module | None, base: Any, notes: list[Note]
 ) -> Model:
     """Returns the first available model.

@@ -14,7 +14,8 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-Shape: TypeAlias = tuple[int, ...]
+from bridges.description.tensors import Shape
+
 Assignment: TypeAlias = list[list[int]]
 """For each index of each group, the position of its parameter in the model."""
 
@@ -37,13 +38,13 @@ class NameSearch:
         self._positions[None] = list(range(len(shapes)))
         self._latest = [self._pack(group, from_end=True) for group in groups]
 
-    def candidates(self, group: int, place: int) -> list[int]:
+    def candidates(self, group: int, index: int) -> list[int]:
         """Returns the parameters that fit an index and leave room for the rest of its group."""
         earliest, latest = self._pack(self._groups[group], from_end=False), self._latest[group]
         if earliest is None or latest is None:
             return []
-        positions = self._positions[self._groups[group][place]]
-        return [p for p in positions if earliest[place] <= p <= latest[place]]
+        positions = self._positions[self._groups[group][index]]
+        return [p for p in positions if earliest[index] <= p <= latest[index]]
 
     def from_the_end(self) -> Assignment:
         """Returns an assignment that is far from the first ones, which differ only at the end."""
@@ -56,7 +57,10 @@ class NameSearch:
         packed, edge = [], len(self._shapes) if from_end else -1
         for shape in reversed(group) if from_end else group:
             positions = self._positions[shape]
-            index = bisect.bisect_left(positions, edge + (not from_end)) - from_end
+            if from_end:
+                index = bisect.bisect_left(positions, edge) - 1
+            else:
+                index = bisect.bisect_right(positions, edge)
             if not 0 <= index < len(positions):
                 return None
             packed.append(edge := positions[index])
@@ -65,36 +69,36 @@ class NameSearch:
     def assignments(self) -> Iterator[Assignment]:
         """Yields each assignment that fits."""
         latest = [positions for positions in self._latest if positions is not None]
-        deal = _Deal(self._shapes, self._groups, latest)
-        if len(latest) < len(self._groups) or not deal.has_enough():
+        partial = _PartialAssignment(self._shapes, self._groups, latest)
+        if len(latest) < len(self._groups) or not partial.has_enough():
             return
         dead: set[tuple[int, int]] = set()
         trail: list[tuple[int, int, int]] = []  # The move, its option number, and `found`.
         option = found = 0
         for _ in range(SEARCH_STEPS + 20 * len(self._shapes)):
-            finished = deal.position == len(self._shapes)
+            finished = partial.position == len(self._shapes)
             if finished:
                 found += 1
-                yield [list(group) for group in deal.dealt]
-            elif (move := deal.option(option)) is not None:
-                if deal.make(move) and deal.key not in dead:
+                yield [list(group) for group in partial.assigned]
+            elif (move := partial.option(option)) is not None:
+                if partial.make(move) and partial.key not in dead:
                     trail.append((move, option, found))
                     option = 0
                 else:
-                    deal.undo(move)
+                    partial.undo(move)
                     option += 1
                 continue
             if not trail:
                 return
             move, option, found_before = trail.pop()
             if found == found_before:
-                dead.add(deal.key)
-            deal.undo(move)
+                dead.add(partial.key)
+            partial.undo(move)
             option += 1
         raise UndecidedError
 
 
-class _Deal:
+class _PartialAssignment:
     """A partial assignment. Each move and each check takes constant time."""
 
     def __init__(
@@ -103,7 +107,7 @@ class _Deal:
         groups: Sequence[Sequence[Shape | None]],
         latest: Sequence[Sequence[int]],
     ) -> None:
-        self.position, self.dealt = 0, [list[int]() for _ in groups]
+        self.position, self.assigned = 0, [list[int]() for _ in groups]
         self._shapes, self._groups, self._latest = shapes, groups, latest
         # For each shape, how many more parameters remain than the indices of that shape need.
         self._spare = collections.Counter(shapes)
@@ -139,7 +143,7 @@ class _Deal:
             self._stop_waiting(move)
         self._book(move, 1)
         if move != _SKIP:
-            self.dealt[move].append(self.position)
+            self.assigned[move].append(self.position)
             self._wait(move)
         spare, overdue = self._spare[self._shapes[self.position]], self._due[self.position]
         self.position += 1
@@ -149,7 +153,7 @@ class _Deal:
         self.position -= 1
         if move != _SKIP:
             self._stop_waiting(move)
-            self.dealt[move].pop()
+            self.assigned[move].pop()
             self._wait(move)
         self._book(move, -1)
 
@@ -157,14 +161,14 @@ class _Deal:
         if move == _SKIP:
             self._skips -= sign
         else:
-            self._due[self._latest[move][len(self.dealt[move])]] -= sign
+            self._due[self._latest[move][len(self.assigned[move])]] -= sign
             self._hash += sign * self._salts[move]
-        if move == _SKIP or self._groups[move][len(self.dealt[move])] is None:
+        if move == _SKIP or self._groups[move][len(self.assigned[move])] is None:
             self._spare[self._shapes[self.position]] -= sign
 
     def _queue(self, group: int) -> list[int] | None:
-        shapes, place = self._groups[group], len(self.dealt[group])
-        return self._waiting[shapes[place]] if place < len(shapes) else None
+        shapes, index = self._groups[group], len(self.assigned[group])
+        return self._waiting[shapes[index]] if index < len(shapes) else None
 
     def _wait(self, group: int) -> None:
         if (queue := self._queue(group)) is not None:

@@ -109,12 +109,12 @@ class Naming:
         taken = {id(self.params[name]) for name in pins.values()}
         order = [name for name in self.order if id(self.params[name]) not in taken]
         shapes = [shape for group in self.shapes for shape in group]
-        places = [
+        grouped = [
             [i for i in group if i not in pins] for group in self._regroup(range(len(shapes)))
         ]
         if not self.ordered:
-            places = [[index] for group in places for index in group]
-        wanted = [[shapes[index] for index in group] for group in places]
+            grouped = [[index] for group in grouped for index in group]
+        wanted = [[shapes[index] for index in group] for group in grouped]
         search = NameSearch([self.params[name].shape for name in order], wanted)
         try:
             found = list(itertools.islice(search.assignments(), 2))
@@ -128,8 +128,8 @@ class Naming:
         if len(found) > 1:
             with contextlib.suppress(UndecidedError):
                 found.append(search.from_the_end())
-            raise self._asking(self._ambiguity(search, places, order, shapes, found))
-        indices, positions = itertools.chain(*places), itertools.chain(*found[0])
+            raise self._asking(self._ambiguity(search, grouped, order, shapes, found))
+        indices, positions = itertools.chain(*grouped), itertools.chain(*found[0])
         names = {i: order[position] for i, position in zip(indices, positions, strict=True)}
         names |= pins
         text = f"The parameters' names were inferred from {origin}: one assignment fits the shapes"
@@ -159,8 +159,8 @@ class Naming:
                 misfits.append(error)
         if not found:
             raise misfits[0]
-        places = enumerate(zip(*map(flattened, found), strict=True))
-        lines = [f"index {i} could be {listing(sorted({*n}))}" for i, n in places if len({*n}) > 1]
+        columns = enumerate(zip(*map(flattened, found), strict=True))
+        lines = [f"index {i} could be {listing(sorted({*n}))}" for i, n in columns if len({*n}) > 1]
         if lines:
             raise self._asking(
                 "The optimizer's parameters have no names, and the order of the state dicts in "
@@ -203,19 +203,19 @@ class Naming:
     def _ambiguity(
         self,
         search: NameSearch,
-        places: Sequence[Sequence[int]],
+        grouped: Sequence[Sequence[int]],
         order: Sequence[str],
         shapes: Sequence[Shape | None],
         found: Sequence[Sequence[Sequence[int]]],
     ) -> str:
-        open_places = (
-            (group, place, index, {each[group][place] for each in found})
-            for group, indices in enumerate(places)
-            for place, index in enumerate(indices)
+        options = (
+            (group, offset, index, {each[group][offset] for each in found})
+            for group, indices in enumerate(grouped)
+            for offset, index in enumerate(indices)
         )
-        lines, undecided = [], [each for each in open_places if len(each[-1]) > 1]
-        for group, place, index, seen in undecided[:_SHOWN]:
-            others = [p for p in search.candidates(group, place) if p not in seen]
+        lines, undecided = [], [each for each in options if len(each[-1]) > 1]
+        for group, offset, index, seen in undecided[:_SHOWN]:
+            others = [p for p in search.candidates(group, offset) if p not in seen]
             shape = "no state" if shapes[index] is None else f"shape {shapes[index]}"
             names = listing(order[position] for position in [*sorted(seen), *others])
             lines.append(f"index {self.first + index} ({shape}) could be {names}")

@@ -24,7 +24,7 @@ _IF_OWN = "If it is your own, first import the module that registers it."
 _WEIGHTS_ALONE = "To load only the weights, pass False as {optimizer}."
 
 
-def settle_class(
+def resolve_class(
     saved: SavedOptimizer, given: Any, hints: Collection[TorchOptimizer], notes: list[Note]
 ) -> TorchOptimizer:
     """Returns the class that the user gave, the only one that fits, or the only one in `hints`."""
@@ -144,7 +144,7 @@ def _note_look_alikes(
 
 def _named(saved: SavedOptimizer, given: Any, notes: list[Note]) -> TorchOptimizer:
     kinds = _called(saved, given)
-    if not (readable := [kind for kind in kinds if kind.has_layout(saved)]):
+    if not (readable := [kind for kind in kinds if kind.can_read(saved)]):
         text = f"{_described(saved)}, which is not what {kinds[0]} saves."
         raise Question(text, "" if given is None else "Check {optimizer}.")
     fitting = _fitting(saved, kinds)
@@ -194,7 +194,7 @@ def _called(saved: SavedOptimizer, given: Any) -> list[TorchOptimizer]:
 def _fitting(saved: SavedOptimizer, named: Collection[TorchOptimizer]) -> list[TorchOptimizer]:
     """Returns the classes that could have saved it, except any that explain fewer of its keys."""
     kinds = [k for k in sources.all_kinds() if k in named or k.is_recognisable(saved)]
-    kinds = [k for k in kinds if k.has_layout(saved) and k.could_have_saved(saved)]
+    kinds = [k for k in kinds if k.can_read(saved) and k.could_have_saved(saved)]
     unknown = [_unknown(saved, kind) for kind in kinds]
     return [k for k, keys in zip(kinds, unknown, strict=True) if not any(u < keys for u in unknown)]
 

@@ -114,7 +114,7 @@ class Options:
             raise Question(text, f"In {{{name}}}, give one entry for each optimizer.")
         return list(given)
 
-    def settles(self, note: Note) -> bool:
+    def answers(self, note: Note) -> bool:
         """Whether the user has already followed the remedy of a warning."""
         given = {name: getattr(self, name) for name in note.arguments if hasattr(self, name)}
         return note.level is Level.WARNING and any(

@@ -10,7 +10,7 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.runs import SavedOptimizer, SavedWeights, Settings, Slots
 from bridges.description.tensors import plain
 from bridges.description.weights import Weight
-from bridges.resolve.groups import Settled
+from bridges.resolve.groups import ResolvedOptimizer
 from bridges.resolve.layer_decay import by_layer
 from bridges.resolve.model import Model
 from bridges.resolve.naming import Grouped, Naming, flattened
@@ -143,7 +143,7 @@ def _inferred(
 
 
 def frozen_in_file(
-    optimizers: Sequence[Settled], model: Model, options: Options, notes: list[Note]
+    optimizers: Sequence[ResolvedOptimizer], model: Model, options: Options, notes: list[Note]
 ) -> set[Weight]:
     """Returns the parameters that are in an optimizer but frozen. No file records this."""
     if options.frozen is not None:

@@ -8,9 +8,9 @@ from bridges.description.notes import Level, Note
 from bridges.description.runs import Loop, Progress, SavedOptimizer, SavedRun
 from bridges.description.tensors import plain
 from bridges.readers.saved_values import check_values
-from bridges.resolve.groups import Settled
+from bridges.resolve.groups import ResolvedOptimizer
 from bridges.resolve.options import Options
-from bridges.resolve.told_schedulers import placed
+from bridges.resolve.positionless import at_run_step
 from bridges.sources import FAMILIES
 from jaxoptim import schedules
 from jaxoptim.core.errors import MigrationError
@@ -31,8 +31,8 @@ def saved_schedulers(
         check_values(group, {"lr": float, "initial_lr": float}, "The optimizer")
     speed = options.scheduler_steps_per_update or max(loop.speeds)
     clock, position = Progress(0, 0, options.steps_per_epoch or 1, speed), None
-    is_placed = states and None not in map(schedulers.position_in, states.values())
-    if not is_placed and (
+    has_position = states and None not in map(schedulers.position_in, states.values())
+    if not has_position and (
         options.scheduler or loop.schedule
     ):  # It must be stepped to its position.
         counts = options.step, counted(), loop.step and loop.step[1]
@@ -41,7 +41,7 @@ def saved_schedulers(
     def build(optimizer: Any) -> Any:
         return loop.build_scheduler and loop.build_scheduler(optimizer, epoch_length())
 
-    shares = schedulers.share_out(states, groups, notes)
+    shares = schedulers.assign_to_optimizers(states, groups, notes)
     return [
         schedulers.rebuild_schedulers(
             own,
@@ -62,7 +62,7 @@ def saved_schedulers(
 
 
 def group_arguments(
-    optimizer: Settled,
+    optimizer: ResolvedOptimizer,
     own: Sequence[Any],
     progress: Progress,
     loop: Loop,
@@ -91,7 +91,7 @@ def group_arguments(
         notes.append(Note(text, level=Level.ASSUMPTION))
     elif own:
         arguments = schedulers.scheduled_arguments(
-            placed(own, progress, loop, notes),
+            at_run_step(own, progress, loop, notes),
             kind.read_arguments,
             position=progress.scheduler_steps(progress.step),
             horizon=total and progress.scheduler_steps(total),

@@ -11,7 +11,7 @@ import numpy as np
 from bridges import sources
 from bridges.description.notes import Question
 from bridges.description.runs import SavedOptimizer, TorchGroup, TorchRun
-from bridges.resolve.groups import Settled
+from bridges.resolve.groups import ResolvedOptimizer
 from bridges.resolve.model import Model
 from jaxoptim.core.errors import listing
 from jaxoptim.core.globs import escape
@@ -40,7 +40,9 @@ def value_at(argument: Any, step: int) -> Any:
     return float(argument(step)) if callable(argument) else argument
 
 
-def split_by_recipe(saved: SavedOptimizer, model: Model, recipe: Recipe | None) -> list[Settled]:
+def split_by_recipe(
+    saved: SavedOptimizer, model: Model, recipe: Recipe | None
+) -> list[ResolvedOptimizer]:
     """Splits slots that were saved without settings into one optimizer for each recipe group."""
     if recipe is None:
         text = f"The optimizer at {saved.key!r} has slots by name but no settings."
@@ -59,7 +61,7 @@ def split_by_recipe(saved: SavedOptimizer, model: Model, recipe: Recipe | None) 
         if members:
             slots = [[states.get(name, {}) for name in members]]
             part = dataclasses.replace(saved, groups=[settings], states=slots, names=[members])
-            found.append(Settled(part, kind, model.params))
+            found.append(ResolvedOptimizer(part, kind, model.params))
     return found
 
 

@@ -18,15 +18,15 @@ from bridges.description.runs import (
 )
 from bridges.resolve import cautions, groups, progress
 from bridges.resolve.average import with_average
-from bridges.resolve.groups import Settled
-from bridges.resolve.model import Model, check_separate, note_lost_ties, settle_model
-from bridges.resolve.optimizer_class import settle_class
+from bridges.resolve.groups import ResolvedOptimizer
+from bridges.resolve.model import Model, check_separate, note_lost_ties, resolve_model
+from bridges.resolve.optimizer_class import resolve_class
 from bridges.resolve.options import Options
 from bridges.resolve.parameter_names import frozen_in_file, with_names
+from bridges.resolve.positionless import epoch_length, positionless_progress
 from bridges.resolve.progress import Counts
 from bridges.resolve.rates import group_arguments, saved_schedulers
 from bridges.resolve.recipe import split_by_recipe
-from bridges.resolve.told_schedulers import epoch_length, told_progress
 from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core.errors import MigrationError
 
@@ -40,7 +40,7 @@ class Resolution:
     """
 
     def __init__(self, saved: SavedRun, options: Options) -> None:
-        self.notes = [note for note in saved.notes if not options.settles(note)]
+        self.notes = [note for note in saved.notes if not options.answers(note)]
         if options.optimizer is False:
             cautions.check_unused(options)
             saved = dataclasses.replace(saved, optimizers=(), schedulers={}, scaling=None)
@@ -67,13 +67,13 @@ class Resolution:
         if recipe is not None:
             hints = [sources.kind_of_group(group) for group in recipe.groups if group.optimizer]
         return [
-            settle_class(each, given, hints, self.notes) if each.has_settings else None
+            resolve_class(each, given, hints, self.notes) if each.has_settings else None
             for each, given in zip(saved.optimizers, self._given, strict=True)
         ]
 
     @functools.cached_property
     def model(self) -> Model:
-        return settle_model(self.saved, self.options.model, self.options.base, self.notes)
+        return resolve_model(self.saved, self.options.model, self.options.base, self.notes)
 
     def named(self, kinds: Sequence[TorchOptimizer | None]) -> Sequence[SavedOptimizer]:
         """Returns the optimizers with their parameters' names. Known classes help to find them."""
@@ -83,8 +83,8 @@ class Resolution:
         return with_names(saved, kinds, self.model, weights, self.options, self.notes)
 
     @functools.cached_property
-    def optimizers(self) -> list[Settled]:
-        found, recipe = list[Settled](), self.options.recipe
+    def optimizers(self) -> list[ResolvedOptimizer]:
+        found, recipe = list[ResolvedOptimizer](), self.options.recipe
         for saved, kind, given in zip(self.named(self.kinds), self.kinds, self._given, strict=True):
             if kind is None:
                 found += split_by_recipe(saved, self.model, recipe)
@@ -93,7 +93,7 @@ class Resolution:
             saved = (
                 saved if self._is_live else groups.completed(saved, kind, given, recipe, self.notes)
             )
-            found.append(Settled(saved, kind, self.model.params))
+            found.append(ResolvedOptimizer(saved, kind, self.model.params))
         return found
 
     @functools.cached_property
@@ -128,9 +128,9 @@ class Resolution:
         positions = [
             schedulers.position_of(s) for own in live for s in own if not schedulers.is_plateau(s)
         ]
-        told = [s for own in live for s in own if isinstance(s, schedulers.Told)]
-        if is_own and told:
-            return told_progress(counts, told, self._scaling, self.notes)
+        positionless = [s for own in live for s in own if isinstance(s, schedulers.Positionless)]
+        if is_own and positionless:
+            return positionless_progress(counts, positionless, self._scaling, self.notes)
         if is_own:
             return counts.with_schedulers(positions, self.notes)
         states = (state for state in saved.schedulers.values() if not schedulers.is_plateau(state))
@@ -142,16 +142,16 @@ class Resolution:
     @functools.cached_property
     def run(self) -> TorchRun:
         """The fully resolved run."""
-        settled, options, scaling = self.optimizers, self.options, self._scaling
-        note_lost_ties(self.model, groups.listed_weights(settled), self.notes)
+        resolved, options, scaling = self.optimizers, self.options, self._scaling
+        note_lost_ties(self.model, groups.listed_weights(resolved), self.notes)
         found, params = self._groups(), self.model.params
         check_separate(self.model.weights, {weight for group in found for weight in group.slots})
-        for each in settled:
+        for each in resolved:
             for group, states in each.groups:
                 for weight, state in states.items():
                     weight.tensor = each.kind.trained_values(group, weight.tensor, state)
         masters = {
-            params[n]: tensor for each in settled for n, tensor in each.saved.masters.items()
+            params[n]: tensor for each in resolved for n, tensor in each.saved.masters.items()
         }
         holds = (
             self.saved.loop.holds_schedules and progress.calls_per_step(options.accumulation) == 1
@@ -170,7 +170,7 @@ class Resolution:
             self.model.weights,
             found,
             masters,
-            {params[name]: tensor for each in settled for name, tensor in each.saved.slow.items()},
+            {params[name]: tensor for each in resolved for name, tensor in each.saved.slow.items()},
             scaling,
             self.progress,
             settings,
@@ -179,7 +179,7 @@ class Resolution:
             self.notes,
         )
         self.notes += cautions.about_run(run, self.saved, options)
-        self.notes += cautions.about_weights(run, settled)
+        self.notes += cautions.about_weights(run, resolved)
         return with_average(run, self.saved, options, self.notes)
 
     @functools.cached_property

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridges import schedulers
-from bridges.description.notes import Question, Spelling, as_sentences
+from bridges.description.notes import ArgumentFormat, Question, as_sentences
 from bridges.description.runs import SavedOptimizer, SavedRun, SavedWeights
 from bridges.description.tensors import plain
 from bridges.readers.saved_values import shown
@@ -17,15 +17,17 @@ from jaxoptim.core.errors import JaxoptimError
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 
 
-def survey(saved: SavedRun, spell: Spelling) -> dict[str, Any]:
+def survey(saved: SavedRun, format_argument: ArgumentFormat) -> dict[str, Any]:
     """Returns facts that can be written as JSON. Unlike `load`, it continues after a question."""
     resolution, questions = Resolution(saved, Options()), list[str]()
 
-    def answer(settle: Callable[[], Any]) -> Any:
+    def answer(stage: Callable[[], Any]) -> Any:
         try:
-            return settle()
+            return stage()
         except JaxoptimError as error:
-            questions.append(error.spelled(spell) if isinstance(error, Question) else str(error))
+            questions.append(
+                error.formatted(format_argument) if isinstance(error, Question) else str(error)
+            )
             return None
 
     kinds = answer(lambda: resolution.kinds) or [None] * len(saved.optimizers)
@@ -57,7 +59,7 @@ def survey(saved: SavedRun, spell: Spelling) -> dict[str, Any]:
             for key, state in saved.schedulers.items()
         ],
         "loss_scale": saved.scaling and shown(saved.scaling.scale),
-        "notes": list(as_sentences(resolution.notes, spell)),
+        "notes": list(as_sentences(resolution.notes, format_argument)),
         "ambiguous": list(dict.fromkeys(questions)),
     }
 

@@ -1,25 +1,34 @@
 """The only code that builds or steps torch's schedulers. It needs no real optimizer."""
 
 from bridges.schedulers.family import NoClosedFormError, SchedulerFamily
-from bridges.schedulers.from_state_dict import rebuild_schedulers, share_out
+from bridges.schedulers.from_state_dict import rebuild_schedulers
 from bridges.schedulers.hand_set import hand_set_rates
 from bridges.schedulers.members import members, position_of
 from bridges.schedulers.plateau import is_plateau, plateau_memory, read_plateau, restore_plateau
+from bridges.schedulers.positionless import Positionless, Rebuilt
 from bridges.schedulers.rates import same_rates
-from bridges.schedulers.replay import ReplayError, copies_on, replay, stand_in_for
+from bridges.schedulers.replay import ReplayError, copies_on, dummy_for, replay
+from bridges.schedulers.saved_rates import assign_to_optimizers
 from bridges.schedulers.seek import rebase, seek
-from bridges.schedulers.states import class_name_of, is_scheduler_state, needs_function, position_in
+from bridges.schedulers.states import (
+    class_name_of,
+    is_scheduler_state,
+    needs_function,
+    position_in,
+    scheduler_state,
+)
 from bridges.schedulers.to_schedules import scheduled_arguments
-from bridges.schedulers.told import Rebuilt, Told
 
 __all__ = [
     "NoClosedFormError",
+    "Positionless",
     "Rebuilt",
     "ReplayError",
     "SchedulerFamily",
-    "Told",
+    "assign_to_optimizers",
     "class_name_of",
     "copies_on",
+    "dummy_for",
     "hand_set_rates",
     "is_plateau",
     "is_scheduler_state",
@@ -35,7 +44,6 @@ __all__ = [
     "restore_plateau",
     "same_rates",
     "scheduled_arguments",
+    "scheduler_state",
     "seek",
-    "share_out",
-    "stand_in_for",
 ]

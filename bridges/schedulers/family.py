@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import lr_scheduler as lrs
 
 from bridges.description.tensors import plain
-from bridges.schedulers.told import Told
+from bridges.schedulers.positionless import Positionless
 from jaxoptim.schedules import Schedule
 
 
@@ -37,12 +37,14 @@ class SchedulerFamily:
         """Returns the closed form of a `LambdaLR`'s function, if it belongs to this family."""
         return None
 
-    def told(self, scheduler: Any) -> Told | None:
-        """Returns a `Told` for a live scheduler of this family that stores no position."""
+    def positionless(self, scheduler: Any) -> Positionless | None:
+        """Returns a `Positionless` for a live scheduler of this family that stores no position."""
         return None
 
-    def told_by_state(self, state: Mapping[Any, Any], optimizer: Any) -> Told | None:
-        """Like `told`, but from a state dict. The result drives `optimizer`."""
+    def positionless_from_state(
+        self, state: Mapping[Any, Any], optimizer: Any
+    ) -> Positionless | None:
+        """Like `positionless`, but from a state dict. The result drives `optimizer`."""
         return None
 
     def owns(self, scheduler: Any) -> bool:

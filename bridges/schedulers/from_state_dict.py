@@ -7,66 +7,27 @@ from typing import Any
 from torch.optim import lr_scheduler as lrs
 
 from bridges.description.notes import Level, Note, Question
-from bridges.description.tensors import plain
 from bridges.schedulers import states as saved
-from bridges.schedulers.closed_forms import GivenSchedule, Translator, active_part
-from bridges.schedulers.family import NoClosedFormError, SchedulerFamily
+from bridges.schedulers.closed_forms import GivenSchedule
+from bridges.schedulers.family import SchedulerFamily
 from bridges.schedulers.hand_set import ratios_of, times
-from bridges.schedulers.members import groups_known, label, members, position_of
+from bridges.schedulers.members import label, members, position_of
 from bridges.schedulers.outside_state import check_schedulers
 from bridges.schedulers.plateau import is_plateau
-from bridges.schedulers.rates import is_rough, same_rates, sharing_rate
-from bridges.schedulers.replay import (
-    PASS_RATE,
-    DummyOptimizer,
-    copies_on,
-    quietly,
-    stand_in_for,
-    step,
+from bridges.schedulers.positionless import Positionless
+from bridges.schedulers.replay import PASS_RATE, DummyOptimizer, copies_on, dummy_for, quietly, step
+from bridges.schedulers.saved_rates import (
+    PASS_RECIPE,
+    PASS_SCHEDULER,
+    Groups,
+    States,
+    check_groups,
+    check_rates,
+    current_rates,
+    saved_rates,
 )
-from bridges.schedulers.told import Told
 from jaxoptim.core.errors import listing, suggestion
 from jaxoptim.schedules import Schedule
-
-Groups = Sequence[Mapping[str, Any]]
-States = Mapping[str, Mapping[Any, Any]]
-
-_HOW = (
-    "Pass {scheduler} with a function such as lambda optimizer: LambdaLR(optimizer, f), with a "
-    "name and arguments such as {{'name': 'StepLR', 'step_size': 100}}, or with False to keep the "
-    "rate as it is. Or pass {rate} with a function of the update's number, or {recipe}."
-)
-_BY_HAND = "Pass {recipe}, or load the run in torch and use from_torch."
-
-
-def share_out(
-    states: States, groups_of_each_optimizer: Sequence[Groups], notes: list[Note]
-) -> list[dict[str, Any]]:
-    """Assigns each saved scheduler to an optimizer, by the rates that it last set."""
-    rates = [_rates(groups) for groups in groups_of_each_optimizer]
-    if len(rates) == 1:
-        return [dict(states)]
-    shares: list[dict[str, Any]] = [{} for _ in rates]
-    for number, (key, state) in enumerate(states.items()):
-        last = saved.last_rates(state)
-        owners = [i for i, own in enumerate(rates) if own == last]
-        # A group may have been added since, and some schedulers record no rates at all.
-        owners = owners or [i for i, own in enumerate(rates) if own[: len(last)] == last]
-        if len(owners) > 1 and len(states) == len(rates) and number in owners:
-            owners = [number]
-            text = (
-                f"{key!r} fits several optimizers. By its position, it was assigned to number "
-                f"{number}."
-            )
-            notes.append(Note(text, level=Level.ASSUMPTION))
-        if len(owners) != 1:
-            raise Question(
-                f"The scheduler at {key!r} last set the rates {last}, which {len(owners)} "
-                "optimizers have.",
-                _BY_HAND,
-            )
-        shares[owners[0]][key] = state
-    return shares
 
 
 def rebuild_schedulers(
@@ -105,9 +66,9 @@ def rebuild_schedulers(
         return [build(search.optimizer)]
     if given is None and len(states) == 1:
         (state,) = states.values()
-        found = (family.told_by_state(state, search.optimizer) for family in families)
-        if told := next(filter(None, found), None):
-            return [told]
+        found = (family.positionless_from_state(state, search.optimizer) for family in families)
+        if positionless := next(filter(None, found), None):
+            return [positionless]
     if given is None and default and all(map(saved.needs_function, states.values())):
         spec, origin = default
         remedy = "If the run had a custom scheduler, pass it as {scheduler}."
@@ -122,7 +83,7 @@ def rebuild_schedulers(
         return search.saved(given, notes)
     remedy = "Check the arguments of {scheduler}, and {steps_per_epoch} if it steps once an epoch."
     scheduler = search.given(given, "The scheduler given", remedy)
-    if isinstance(scheduler, Told):  # It is checked once its position is known.
+    if isinstance(scheduler, Positionless):  # It is checked once its position is known.
         return [scheduler]
     what = given if isinstance(given, Mapping | Schedule) else type(scheduler).__name__
     is_known = isinstance(scheduler, GivenSchedule) or type(scheduler) in saved.CLASSES.values()
@@ -143,14 +104,14 @@ class _Search:
     def saved(self, confirmed: str | None, notes: list[Note]) -> list[Any]:
         """Infers the schedulers from their keys. A confirmed name skips the check of the rates."""
         # The order can matter. The scheduler that stepped last has recorded the saved rates.
-        rates = _rates(self.optimizer.param_groups)
+        rates = saved_rates(self.optimizer.param_groups)
         keys = sorted(self.states, key=lambda key: saved.last_rates(self.states[key]) == rates)
         schedulers = [self._loaded(key) for key in keys]
         names, kinds = label(schedulers), [type(each).__name__ for each in schedulers]
         if confirmed is not None and confirmed not in kinds:
             text = f"The scheduler given is {confirmed}, but the keys are those of {names}."
-            raise Question(text, _HOW)
-        self._check_groups(schedulers)
+            raise Question(text, PASS_SCHEDULER)
+        check_groups(self.optimizer.param_groups, schedulers)
         if schedulers and confirmed is None:
             remedy = (
                 "If the loop changed the rate by hand, pass {scheduler}. If the class is your "
@@ -158,8 +119,10 @@ class _Search:
                 "step, pass {rate}."
             )
             subject = f"The scheduler has the keys of {names}, but that"
-            now = self._rates_now(schedulers)
-            self._compare(now, schedulers, subject, remedy, scheduler=kinds[0])
+            now = current_rates(self.optimizer.param_groups, schedulers, self.shared)
+            check_rates(
+                self.optimizer.param_groups, now, schedulers, subject, remedy, scheduler=kinds[0]
+            )
             notes.append(Note(f"The scheduler was inferred from its keys to be {names}."))
             if any(type(each) is lrs.CyclicLR for each in members(*schedulers)):
                 text = "CyclicLR does not save a scale_fn."
@@ -172,31 +135,33 @@ class _Search:
             scheduler = self._copy(scheduler or saved.blank_for(self.states[key]), self.optimizer)
             saved.load_into(scheduler, self.states[key])
         except saved.StateError as reason:
-            raise Question(f"The scheduler at {key!r} {reason}.", _HOW) from None
+            raise Question(f"The scheduler at {key!r} {reason}.", PASS_SCHEDULER) from None
         return scheduler
 
     def given(self, given: Any, subject: str, remedy: str) -> Any:
         """Loads the saved state into the user's scheduler, or steps it to the run's position."""
         if len(self.states) > 1:
             text = f"One scheduler was given, but {listing(self.states)} were saved."
-            raise Question(text, f"{PASS_RATE} {_BY_HAND}")
+            raise Question(text, f"{PASS_RATE} {PASS_RECIPE}")
         key, state = next(iter(self.states.items()), ("", {}))
         scheduler = self._built(given, saved.groups_in(state))
-        if told := next(filter(None, (family.told(scheduler) for family in self.families)), None):
-            return self._copy(told, self.optimizer)
+        if positionless := next(
+            filter(None, (family.positionless(scheduler) for family in self.families)), None
+        ):
+            return self._copy(positionless, self.optimizer)
         fresh, position = scheduler.optimizer.param_groups, saved.position_in(state)
         position = self.position if position is None else position
         check_schedulers([scheduler], position or 0, [], self.shared)
         # Only stepping a MultiplicativeLR from its start shows whether its function is right.
         if state and saved.is_state_of(state, scheduler) and not _is_product(scheduler, position):
             scheduler = self._loaded(key, scheduler)
-            self._check_groups([scheduler])
-            rates = self._rates_now([scheduler])
+            check_groups(self.optimizer.param_groups, [scheduler])
+            rates = current_rates(self.optimizer.param_groups, [scheduler], self.shared)
         else:
             self._advance(scheduler, position)
-            rates = () if is_plateau(scheduler) else _rates(fresh)
+            rates = () if is_plateau(scheduler) else saved_rates(fresh)
             scheduler = self._copy(scheduler, self.optimizer)
-        self._compare(rates, [scheduler], subject, remedy)
+        check_rates(self.optimizer.param_groups, rates, [scheduler], subject, remedy)
         for ours, theirs in zip(self.optimizer.param_groups, fresh, strict=False):
             ours.update({name: value for name, value in theirs.items() if name not in ours})
         return scheduler
@@ -206,8 +171,10 @@ class _Search:
         groups = self.optimizer.param_groups
         if hasattr(given, "optimizer"):
             if len(given.optimizer.param_groups) not in (len(groups), known):
-                raise Question("The scheduler given drives other groups than were saved.", _HOW)
-            return self._copy(given, stand_in_for(given.optimizer))
+                raise Question(
+                    "The scheduler given drives other groups than were saved.", PASS_SCHEDULER
+                )
+            return self._copy(given, dummy_for(given.optimizer))
         if isinstance(given, Schedule):
             ratios = ratios_of(groups, ("initial_lr", "lr")) or [1.0] * len(groups)
             return GivenSchedule(DummyOptimizer(groups), [times(given, ratio) for ratio in ratios])
@@ -224,9 +191,11 @@ class _Search:
             raise
         except Exception as error:
             text = f"A scheduler cannot be built from {given!r:.200}: {error}"
-            raise Question(f"{text.rstrip('.')}.", _HOW) from error
+            raise Question(f"{text.rstrip('.')}.", PASS_SCHEDULER) from error
         if getattr(scheduler, "optimizer", None) is not optimizer:
-            raise Question(f"The given function returned {scheduler!r:.60}, not a scheduler.", _HOW)
+            raise Question(
+                f"The given function returned {scheduler!r:.60}, not a scheduler.", PASS_SCHEDULER
+            )
         return scheduler
 
     def _named(self, given: Any, optimizer: DummyOptimizer) -> Any:
@@ -237,7 +206,7 @@ class _Search:
         families = {name: family for family in self.families for name in family.names}
         if name not in families:
             near = suggestion(name, [*saved.CLASSES, *families])
-            raise Question(f"There is no scheduler named {name!r}. {near}", _HOW)
+            raise Question(f"There is no scheduler named {name!r}. {near}", PASS_SCHEDULER)
         return families[name].build(name, arguments, optimizer, self.total_steps)
 
     def _copy(self, scheduler: Any, optimizer: Any) -> Any:
@@ -268,61 +237,6 @@ class _Search:
             text = f"{label([scheduler])} raised {error!r} on its way to its step {position}."
             raise Question(text, PASS_RATE) from error
 
-    def _check_groups(self, schedulers: Sequence[Any]) -> None:
-        known, count = groups_known(*schedulers), len(self.optimizer.param_groups)
-        if known is not None and not 0 < known <= count:
-            raise Question(
-                f"The scheduler has {known} groups, and the optimizer {count}. They are from "
-                "different runs.",
-                "Use the files of one run. To continue without the scheduler, pass {rate} or "
-                "{scheduler}.",
-                scheduler=False,
-            )
-
-    def _rates_now(self, schedulers: Sequence[Any]) -> Sequence[float]:
-        """Returns the rates by the schedulers' formulas, or else the rates that they last set."""
-        last, groups = schedulers[-1], self.optimizer.param_groups[: groups_known(*schedulers)]
-        active = active_part(last)[0] if type(last) is lrs.SequentialLR else last
-        if any(sharing_rate(groups, index) for index in range(len(groups))):
-            return saved.last_rates(vars(last))  # The groups overwrite each other's rate.
-        if type(active) is lrs.LambdaLR:
-            try:
-                pairs = zip(active.base_lrs, active.lr_lambdas, strict=False)
-                return [plain(base) * float(f(active.last_epoch)) for base, f in pairs]
-            except Exception as error:
-                text = f"LambdaLR's function raised {error!r} at its step {active.last_epoch}."
-                raise Question(text, _HOW) from error
-        try:
-            forms = [Translator(i, g, None, self.shared) for i, g in enumerate(groups)]
-            return [float(form.rate(schedulers)(position_of(last))) for form in forms]
-        except NoClosedFormError:
-            return saved.last_rates(vars(last))
-
-    def _compare(
-        self,
-        rates: Sequence[float],
-        schedulers: Sequence[Any],
-        subject: str,
-        remedy: str,
-        **values: Any,
-    ) -> None:
-        groups = self.optimizer.param_groups
-        for index, (rate, group) in enumerate(zip(rates, groups, strict=False)):
-            own, peak = plain(group["lr"]), plain(group.get("initial_lr", 0))
-            if not same_rates(rate, own, peak=peak, rough=is_rough(group)):
-                position = position_of(schedulers[0])
-                where = "" if position is None else f" at its step {position}"
-                raise Question(
-                    f"{subject} gives group {index} the rate {rate:.9g}{where}, where the saved "
-                    f"rate is {own:.9g}.",
-                    remedy,
-                    **values,
-                )
-
 
 def _is_product(scheduler: Any, position: int | None) -> bool:
     return type(scheduler) is lrs.MultiplicativeLR and scheduler.last_epoch <= (position or 0)
-
-
-def _rates(groups: Groups) -> tuple[float, ...]:
-    return plain([group.get("lr") for group in groups])

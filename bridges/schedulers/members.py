@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler as lrs
 
 from bridges.description.notes import Question
 from bridges.description.tensors import plain
-from bridges.schedulers.told import Told
+from bridges.schedulers.positionless import Positionless
 
 # These keep a list with an entry for each group, and compute nothing for any other group.
 _BY_LIST = (lrs.LambdaLR, lrs.MultiplicativeLR, lrs.CosineAnnealingWarmRestarts, lrs.CyclicLR)
@@ -28,7 +28,9 @@ def members(*schedulers: Any) -> Iterator[Any]:
 
 def label(schedulers: Sequence[Any]) -> str:
     """Returns the schedulers' names, for a message."""
-    return " with ".join(s.name if isinstance(s, Told) else type(s).__name__ for s in schedulers)
+    return " with ".join(
+        s.name if isinstance(s, Positionless) else type(s).__name__ for s in schedulers
+    )
 
 
 def groups_known(*schedulers: Any) -> int | None:

@@ -42,7 +42,7 @@ def _own_copy(value: Any) -> Any:
     return value.detach().clone() if torch.is_tensor(value) else copy.copy(value)
 
 
-def stand_in_for(optimizer: Any) -> Any:
+def dummy_for(optimizer: Any) -> Any:
     """Returns a dummy with a live optimizer's groups and the attributes that schedulers read."""
     dummy = DummyOptimizer(optimizer.param_groups)
     dummy.defaults = dict(getattr(optimizer, "defaults", dummy.defaults))
@@ -103,7 +103,7 @@ def replay(
 
     `shared` lists objects, such as the model, that must not be copied with a scheduler.
     """
-    dummy = stand_in_for(optimizer)
+    dummy = dummy_for(optimizer)
     for rate in filter(torch.is_tensor, (group.get("lr") for group in dummy.param_groups)):
         rate.data = rate.cpu().double()  # float32 would drift.
     history = [[read(group)] for group in dummy.param_groups]

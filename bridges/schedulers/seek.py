@@ -9,16 +9,16 @@ from torch.optim import lr_scheduler as lrs
 
 from bridges.description.notes import Question
 from bridges.schedulers.members import children, groups_known, label, members, position_of
+from bridges.schedulers.positionless import Positionless
 from bridges.schedulers.replay import first_groups, quietly
-from bridges.schedulers.told import Told
 from jaxoptim.schedules.compose import Product, Sequential
 from jaxoptim.schedules.stretch import PerEpoch, Scaled
 
 
 def rebase(schedulers: Sequence[Any], index: int, group: dict[str, Any], rate: Any) -> bool:
     """Gives a group the base rate of the run's schedule. Returns whether that changed anything."""
-    for told in (each for each in schedulers if isinstance(each, Told)):
-        told.follow(rate)
+    for positionless in (each for each in schedulers if isinstance(each, Positionless)):
+        positionless.follow(rate)
     parts, bases = list(members(*schedulers)), set(_base_rates(rate))
     # The cyclic ones take their rates from their own arguments.
     has_base = all(
@@ -51,20 +51,20 @@ def _base_rates(schedule: Any) -> list[float]:
 
 
 def seek(
-    optimizer: Any, schedulers: Sequence[Any], position: int, uncounted: int, *, afresh: bool
+    optimizer: Any, schedulers: Sequence[Any], position: int, uncounted: int, *, restart: bool
 ) -> None:
     """Steps live schedulers to `position`. Restarts them if `restart` or if they are past it.
 
     A scheduler without a count is assumed to be at `uncounted`. The caller must set the groups that
     were added after the schedulers were built, because nothing records when they were added.
     """
-    for told in (each for each in schedulers if isinstance(each, Told)):
-        told.go_to(position)
-    schedulers = [each for each in schedulers if not isinstance(each, Told)]
+    for positionless in (each for each in schedulers if isinstance(each, Positionless)):
+        positionless.go_to(position)
+    schedulers = [each for each in schedulers if not isinstance(each, Positionless)]
     starts = [uncounted if (known := position_of(each)) is None else known for each in schedulers]
     try:
         with quietly(), first_groups(optimizer, groups_known(*schedulers)):
-            if afresh or any(start > position for start in starts):
+            if restart or any(start > position for start in starts):
                 for group in optimizer.param_groups:
                     group["lr"] = copy.deepcopy(group.get("initial_lr", group["lr"]))
                 for scheduler in schedulers:

@@ -63,6 +63,11 @@ def is_scheduler_state(mapping: Mapping[Any, Any]) -> bool:
     return "_schedulers" in mapping or len(_MARKS.intersection(mapping)) > 1
 
 
+def scheduler_state(node: Any) -> dict[str, Any]:
+    """Returns a scheduler's state dict, with its class name if the whole object was pickled."""
+    return fields(node) | ({"class_name": node.class_name} if isinstance(node, Placeholder) else {})
+
+
 def position_in(state: Mapping[Any, Any]) -> int | None:
     """Returns how often the scheduler was stepped, if its state records that."""
     if "last_epoch" not in state and (parts := _parts(state)):
@@ -201,10 +206,7 @@ def _number(value: Any) -> float | None:
 
 def _parts(state: Mapping[Any, Any]) -> list[dict[Any, Any]]:
     parts = state.get("_schedulers")
-    return [
-        fields(part) | ({"class_name": part.class_name} if isinstance(part, Placeholder) else {})
-        for part in (parts if isinstance(parts, list | tuple) else ())
-    ]
+    return list(map(scheduler_state, parts)) if isinstance(parts, list | tuple) else []
 
 
 def _settings(state: Mapping[Any, Any]) -> set[Any]:

@@ -11,9 +11,9 @@ from bridges.schedulers.closed_forms import Translator
 from bridges.schedulers.family import NoClosedFormError, SchedulerFamily
 from bridges.schedulers.members import groups_driven, label
 from bridges.schedulers.outside_state import check_schedulers
+from bridges.schedulers.positionless import Positionless
 from bridges.schedulers.rates import is_rough, same_rates, sharing_rate
 from bridges.schedulers.replay import PASS_LENGTH, History, ReplayError, replay
-from bridges.schedulers.told import Told
 from jaxoptim import schedules
 from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.compose import FACTORS, Product
@@ -65,9 +65,9 @@ def scheduled_arguments(
     return future.tables(cause, notes)
 
 
-class _ToldFamily(SchedulerFamily):
+class _PositionlessFamily(SchedulerFamily):
     def owns(self, scheduler: Any) -> bool:
-        return isinstance(scheduler, Told)
+        return isinstance(scheduler, Positionless)
 
     def translate(self, scheduler: Any, index: int, group: Any) -> dict[str, Schedule]:
         return scheduler.translate(index)
@@ -88,7 +88,7 @@ class _Future:
 
     def closed_forms(self, notes: list[Note]) -> list[Arguments]:
         """Returns closed forms, each checked against the next steps of a copy of the scheduler."""
-        families = _ToldFamily(), *self.families
+        families = _PositionlessFamily(), *self.families
         family = next((f for f in families if any(map(f.owns, self.schedulers))), None)
         groups, edits = self.optimizer.param_groups, list[Note]()
         found = [

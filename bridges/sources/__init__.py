@@ -157,7 +157,9 @@ def unwrap_scheduler(scheduler: Any) -> tuple[Any, int]:
     """Returns a live scheduler without its wrapper, and its number of steps per update."""
     found = (source.unwrap_scheduler(scheduler) for source in SOURCES)
     scheduler, speed = next(filter(None, found), (scheduler, 1))
-    return next(filter(None, (family.told(scheduler) for family in FAMILIES)), scheduler), speed
+    return next(
+        filter(None, (family.positionless(scheduler) for family in FAMILIES)), scheduler
+    ), speed
 
 
 def averager_of(holder: Any) -> Averager:

@@ -15,8 +15,9 @@ from bridges.description.runs import SavedOptimizer, Scaling
 from bridges.description.tensors import Tensor, as_tensor, plain
 from bridges.description.weights import Weight
 from bridges.readers.saved_values import FLOATS, check_values
-from bridges.sources.source import Source, StateLayout, Unwrapped, Wrapper, steps_as
-from bridges.sources.torch_optimizer import Count, Referenced
+from bridges.sources.referenced import Referenced
+from bridges.sources.source import Source, StateStructure, Unwrapped, Wrapper, steps_as
+from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.transforms.loss_scale import LossScale
@@ -153,7 +154,7 @@ def _holds(vector: Tensor, start: int, tensor: Tensor) -> bool:
     )
 
 
-def _only(fitting: list[Weight], given: Iterator[Weight] | None, place: str) -> Weight:
+def _only(fitting: list[Weight], given: Iterator[Weight] | None, location: str) -> Weight:
     if given is not None:
         wanted = next(given, None)
         fitting = [weight for weight in fitting if weight is wanted]
@@ -163,10 +164,10 @@ def _only(fitting: list[Weight], given: Iterator[Weight] | None, place: str) -> 
             if given is None
             else "Check {names}."
         )
-        raise Question(f"No weight has the values of the masters at {place}.", remedy)
+        raise Question(f"No weight has the values of the masters at {location}.", remedy)
     if len(fitting) > 1:
         raise Question(
-            f"The masters at {place} are ambiguous: they could be "
+            f"The masters at {location} are ambiguous: they could be "
             f"{listing(weight.name for weight in fitting)}.",
             "Pass {names}, with the parameters' names in the optimizer's order.",
         )
@@ -181,5 +182,5 @@ _RECORD = _FusedAdam(
     marks={"bias_correction", "max_grad_norm"},  # The later FusedAdam has no max_grad_norm.
     unsaved=["eps_inside_sqrt"],
 )
-_LAYOUT = StateLayout(lambda node, key: _MASTERS in node, _read)
-SOURCE = Source("apex", [_RECORD], [_FP16Optimizer()], [_LAYOUT])
+_STRUCTURE = StateStructure(lambda node, key: _MASTERS in node, _read)
+SOURCE = Source("apex", [_RECORD], [_FP16Optimizer()], [_STRUCTURE])

@@ -12,8 +12,9 @@ import torch
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import Shape, is_tensor, plain, to_numpy
 from bridges.sources.cerebras_schedulers import SCHEDULERS
+from bridges.sources.referenced import Referenced
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count, Referenced, TorchOptimizer
+from bridges.sources.torch_optimizer import Count, TorchOptimizer
 from bridges.sources.torchrec import ROW_WISE_ADAGRAD
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
@@ -44,7 +45,7 @@ class _Adagrad(_LikeTorchs):
     def could_have_saved(self, saved: SavedOptimizer) -> bool:
         # TorchRec's Adagrad has the same keys. If both fit, each weight is one column, and then
         # both compute the same.
-        return not ROW_WISE_ADAGRAD.has_layout(saved)
+        return not ROW_WISE_ADAGRAD.can_read(saved)
 
 
 class _ASGD(_LikeTorchs):

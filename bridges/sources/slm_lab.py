@@ -9,8 +9,9 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.runs import SavedOptimizer
 from bridges.description.tensors import plain
 from bridges.references import slm_lab
+from bridges.sources.referenced import Referenced
 from bridges.sources.source import Source, Unwrapped, Wrapper, steps_as
-from bridges.sources.torch_optimizer import Count, Referenced
+from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe

@@ -90,7 +90,7 @@ class Wrapper:
         return group
 
 
-class StateLayout(NamedTuple):
+class StateStructure(NamedTuple):
     """A structure for a saved optimizer that differs from `torch.optim`'s state dict.
 
     Attributes:
@@ -161,7 +161,7 @@ class Source:
     name: str
     optimizers: Sequence[TorchOptimizer] = ()
     wrappers: Sequence[Wrapper] = ()
-    layouts: Sequence[StateLayout] = ()
+    structures: Sequence[StateStructure] = ()
     look_alikes: Sequence[LookAlike] = ()
     unsupported: Mapping[str, Collection[str]] = dataclasses.field(default_factory=dict)
     schedulers: SchedulerFamily | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from bridges.description.notes import Question
 from bridges.description.tensors import plain
-from bridges.schedulers import NoClosedFormError, Rebuilt, SchedulerFamily, Told
+from bridges.schedulers import NoClosedFormError, Positionless, Rebuilt, SchedulerFamily
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.registry import SCHEDULES, Entry
 from jaxoptim.schedules import Schedule
@@ -19,13 +19,13 @@ _COMMON = {"param_group_field", "_initial_param_group_field", "base_values", "me
 _COMMON |= {"noise_type", "warmup_steps", "class_name"}
 
 
-class _Live(Told):
+class _Live(Positionless):
     def __init__(self, scheduler: Any) -> None:
         by_epoch = bool(getattr(scheduler, "t_in_epochs", True))
         super().__init__(scheduler.optimizer, type(scheduler).__name__, by_epoch)
         self._scheduler = scheduler
 
-    def tell(self, step: int) -> None:
+    def set_step(self, step: int) -> None:
         own = self._scheduler
         (own.step if self.by_epoch else own.step_update)(step, own.metric)
 
@@ -37,7 +37,7 @@ class _Live(Told):
 
 
 class _Timm(SchedulerFamily):
-    def told(self, scheduler: Any) -> Told | None:
+    def positionless(self, scheduler: Any) -> Positionless | None:
         bases = [kind.__name__ for kind in type(scheduler).__mro__ if _is_timms(kind)]
         if "PlateauLRScheduler" in bases:
             raise Question(
@@ -47,7 +47,9 @@ class _Timm(SchedulerFamily):
             )
         return _Live(scheduler) if "Scheduler" in bases else None
 
-    def told_by_state(self, state: Mapping[Any, Any], optimizer: Any) -> Told | None:
+    def positionless_from_state(
+        self, state: Mapping[Any, Any], optimizer: Any
+    ) -> Positionless | None:
         entry = _entry(state)
         if entry is None or state.get("class_name", entry.name) != entry.name:
             return None

@@ -156,5 +156,5 @@ _OPTIMIZERS = [
 # A loop may add a key such as "momentum" or "d" to any group, but not a switch of another class.
 _ALL_SETTINGS = {key for kind in _OPTIMIZERS for key in kind.optional} | {"weight_decay"}
 
-SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
-SOURCE = Source("torch", _OPTIMIZERS, bookkeeping=SET_BY_SCHEDULERS)
+_SET_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+SOURCE = Source("torch", _OPTIMIZERS, bookkeeping=_SET_BY_SCHEDULERS)

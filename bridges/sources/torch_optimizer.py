@@ -8,8 +8,6 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 import torch
 
 from bridges.description.notes import Question
@@ -17,12 +15,12 @@ from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import Shape, Tensor, is_tensor, plain
 from bridges.description.weights import Weight
 from bridges.references import reference
+from bridges.sources.rule_slots import rule_slots
 from jaxoptim.core import compat
-from jaxoptim.core.errors import ConfigError, MigrationError, listing
+from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import Entry
-from jaxoptim.core.state import RuleState, find_states, slot_templates
 
-_OURS_ALONE = ("mask", "layout", "initial_lr")
+_JAXOPTIM_ONLY = ("mask", "layout", "initial_lr")
 """Arguments of a factory that are not settings of a torch group."""
 
 
@@ -121,7 +119,7 @@ class TorchOptimizer:
     @functools.cached_property
     def arguments(self) -> set[str]:
         """The arguments that the class and its rule share."""
-        return {*self.entry.spelling, *self.entry.fixed} - set(_OURS_ALONE)
+        return {*self.entry.spelling, *self.entry.fixed} - set(_JAXOPTIM_ONLY)
 
     @functools.cached_property
     def settings(self) -> set[str]:
@@ -130,7 +128,7 @@ class TorchOptimizer:
 
     # Recognising the class
 
-    def has_layout(self, saved: SavedOptimizer) -> bool:
+    def can_read(self, saved: SavedOptimizer) -> bool:
         """Whether the class can read this state: no setting is missing, and no slot is unknown."""
         required = self.settings - {*self.optional, *self.unsaved, *self.entry.fixed}
         for group, states in zip(saved.groups, saved.states, strict=True):
@@ -164,23 +162,6 @@ class TorchOptimizer:
     def for_object(self, optimizer: Any) -> "TorchOptimizer":
         """Returns the record for a live optimizer, if one of its attributes selects the rule."""
         return self
-
-    def check_object(self, optimizer: torch.optim.Optimizer) -> None:
-        """Raises if a setting would be lost between a user's class and its factory."""
-        stored = set(optimizer.defaults)
-        if lost := sorted(stored - self.settings):
-            raise MigrationError(
-                f"{self.entry.name} has the settings {listing(lost)} in torch, which its factory "
-                "does not take. Add them to the factory, or to the spelling= or fixed= of "
-                "jaxoptim.extend.register."
-            )
-        taken = inspect.signature(self.torch_class).parameters
-        if hidden := sorted((self.arguments - stored) & set(taken)):
-            raise MigrationError(
-                f"{self.entry.name} keeps {listing(hidden)} outside its groups in torch, where "
-                "neither the bridge nor a checkpoint finds them. Add them to the class's "
-                "defaults."
-            )
 
     # From torch
 
@@ -339,29 +320,8 @@ class TorchOptimizer:
     def _slots(self, group: Settings) -> Collection[str]:
         if self.slots is not None:
             return self.slots
-        given = self.read_arguments(group)
-        try:
-            tx = self.entry.build({key: given[key] for key in given if key in self.entry.spelling})
-        except ConfigError:
-            return ()
-        found = set[str]()
-        for shape in (2, 2), (2,):
-            try:
-                state = jax.eval_shape(tx.init, {"w": np.zeros(shape, np.float32)})
-            except (ValueError, IndexError, TypeError, AssertionError):  # Unsupported rank.
-                continue
-            found.update(*(slot_templates(node)["w"] for node in find_states(state, RuleState)))
-        return {self.slot_names.get(slot, slot) for slot in found - {"step"}}
-
-
-class Referenced(TorchOptimizer):
-    """A class whose version in `bridges.references` can create its state without a step."""
-
-    def blank_state(self, group: Settings, param: torch.Tensor, stepped: bool) -> Slots:
-        if self.torch_class.LAZY and not stepped:
-            return {}
-        example = torch.empty(param.shape, dtype=param.dtype, device="meta")
-        return self.torch_class([example], lr=1.0).start(example, group)
+        slots = rule_slots(self.entry, self.read_arguments(group))
+        return {self.slot_names.get(slot, slot) for slot in slots}
 
 
 def largest_shape(state: Slots) -> Shape | None:

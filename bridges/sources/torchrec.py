@@ -5,19 +5,20 @@ from typing import Any
 
 from bridges.description.runs import SavedOptimizer, Slots
 from bridges.description.tensors import Shape, is_tensor
-from bridges.sources.source import Source, StateLayout
+from bridges.sources.referenced import Referenced
+from bridges.sources.source import Source, StateStructure
 from bridges.sources.torch_optim import LikeAdagrad
-from bridges.sources.torch_optimizer import Count, Referenced
+from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 
 
 class _RowWiseAdagrad(LikeAdagrad, Referenced):
     """It has the keys of Adagrad, but each `sum` is one column."""
 
-    def has_layout(self, saved: SavedOptimizer) -> bool:
+    def can_read(self, saved: SavedOptimizer) -> bool:
         sums: list[Any] = [state.get("sum") for state in saved.all_states if state]
         are_columns = all(is_tensor(each) and tuple(each.shape[1:]) == (1,) for each in sums)
-        return bool(sums) and are_columns and super().has_layout(saved)
+        return bool(sums) and are_columns and super().can_read(saved)
 
     def shape_among(self, state: Slots, shapes: Collection[Shape]) -> Shape | None:
         height = state["sum"].shape[0] if "sum" in state else None
@@ -52,4 +53,4 @@ def _read(key: str, node: Mapping[Any, Any], read: Callable[..., SavedOptimizer]
 ROW_WISE_ADAGRAD = _RowWiseAdagrad(
     OPTIMIZERS.find("RowWiseAdagrad", "torchrec"), {"sum"}, Count.SCALAR, packages=["torchrec"]
 )
-SOURCE = Source("torchrec", [ROW_WISE_ADAGRAD], layouts=[StateLayout(_matches, _read)])
+SOURCE = Source("torchrec", [ROW_WISE_ADAGRAD], structures=[StateStructure(_matches, _read)])

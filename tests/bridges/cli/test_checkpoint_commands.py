@@ -159,6 +159,6 @@ def test_verification_raises_no_false_alarm(tmp_path, name, dtype):
 def test_a_mapping_in_a_message_is_spelt_as_the_flag_takes_it():
     mappings = dict(rename={"a.b": "c", "d": None}, convert={"e": "flattened:8"})
     question = Question("'step=8' is odd.", "Use {rename} or {convert}.", **mappings)
-    assert question.spelled(as_flag) == (
+    assert question.formatted(as_flag) == (
         "'step=8' is odd. Use --rename a.b=c --rename d= or --convert e=flattened:8."
     )

@@ -11,7 +11,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import bridges
-from bridges.api import blaming
 from bridges.description.notes import as_keyword
 from bridges.formats import read_files
 from bridges.formats.files import Files
@@ -44,7 +43,7 @@ def test_a_mangled_structure_is_refused_or_gives_a_run_that_fits_together(name, 
         what, content = mangled(rng, whole, ODD_VALUES + ODD_TENSORS)
         print(what)
         path = saved(tmp_path / "run.pt", content)
-        with contextlib.suppress(MigrationError), blaming(files := Files.at(path)):
+        with contextlib.suppress(MigrationError), (files := Files.at(path)).naming_errors():
             survey(read_files(files), as_keyword)
         try:
             run = bridges.load(path)

@@ -10,7 +10,7 @@ import bridges
 from bridges.description.notes import Level, Question
 from bridges.description.tensors import as_tensor
 from bridges.description.weights import Use, Weight
-from bridges.layouts import place_weights
+from bridges.layouts import move_weights
 from jaxoptim import MigrationError
 
 
@@ -19,7 +19,7 @@ def place(theirs, ours, rename=None, convert=None):
     arrays = {name: np.arange(np.prod(s), dtype="float32").reshape(s) for name, s in theirs.items()}
     weights = [Weight(as_tensor(array), [Use(name)]) for name, array in arrays.items()]
     like, notes = {name: np.zeros(shape, "float32") for name, shape in ours.items()}, []
-    return place_weights(weights, like, rename, convert, notes).params, notes
+    return move_weights(weights, like, rename, convert, notes).params, notes
 
 
 def refusal(*arguments, **options):
@@ -112,7 +112,7 @@ def test_an_integer_keeps_its_value_or_is_refused(tmp_path, from_file):
 def test_a_leaf_of_another_dtype_must_hold_the_values(value, narrow):
     def placed(value, dtype):
         weight = Weight(as_tensor(np.array([1, value], value.dtype)), [Use("n")], is_buffer=True)
-        return place_weights([weight], {"n": np.zeros(2, dtype)}, None, None, []).params["n"]
+        return move_weights([weight], {"n": np.zeros(2, dtype)}, None, None, []).params["n"]
 
     with pytest.raises(MigrationError, match=f"Give it the dtype {value.dtype}"):
         placed(value, narrow)

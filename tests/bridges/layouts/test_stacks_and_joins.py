@@ -16,7 +16,7 @@ import bridges
 import jaxoptim
 from bridges.cli import app
 from bridges.description.notes import Question
-from bridges.layouts import Place
+from bridges.layouts import Destination
 from bridges.references import reference
 from jaxoptim import MigrationError
 from jaxoptim.core.names import named_leaves, with_leaves
@@ -295,7 +295,7 @@ def test_a_conversion_applies_to_each_layer():
 def test_stacks_are_sharded_as_the_leaves_ask(kind, build, tmp_path, monkeypatch):
     # One kind of mesh reads only blocks of each tensor, as each host of a larger job does.
     monkeypatch.setattr(
-        Place, "reads_shards", property(lambda place: kind == "Auto" and place.index)
+        Destination, "reads_shards", property(lambda place: kind == "Auto" and place.index)
     )
     mesh = jax.make_mesh((2, 2), ("x", "y"), (getattr(jax.sharding.AxisType, kind),) * 2)
     specs = {

@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler as lrs
 
 import jaxoptim
 from bridges.description.notes import Level, Question
-from bridges.schedulers import share_out
+from bridges.schedulers import assign_to_optimizers
 from tests.bridges.schedulers.stepping import (
     EVERY,
     SAVED_WHOLE,
@@ -147,10 +147,10 @@ def test_two_saved_schedulers_keep_the_order_in_which_they_step():
 def test_each_optimizer_gets_the_scheduler_that_set_its_rates():
     one, other = stepped(EVERY["StepLR"]), add_group(stepped(EVERY["LinearLR"]))
     states = {"a": other.state_dict(), "b": one.state_dict()}
-    shares = share_out(states, [saved_groups(one), saved_groups(other)], [])
+    shares = assign_to_optimizers(states, [saved_groups(one), saved_groups(other)], [])
     assert [list(share) for share in shares] == [["b"], ["a"]]
     with pytest.raises(Question, match="which 0 optimizers have"):
-        share_out(states, [saved_groups(one), saved_groups(one)], [])
+        assign_to_optimizers(states, [saved_groups(one), saved_groups(one)], [])
 
 
 def test_a_running_product_is_checked_from_its_start():

@@ -19,7 +19,7 @@ def test_a_scheduler_arrives_with_the_bits_that_torch_gives(name, start, late):
     scheduler = stepped(EVERY[name], start)
     groups = (add_group(scheduler) if late else scheduler).optimizer.param_groups
     assert not (late and rebase([scheduler], 2, groups[2], schedules.step(0.5, 3)))
-    seek(scheduler.optimizer, [scheduler], 9, 0, afresh=False)
+    seek(scheduler.optimizer, [scheduler], 9, 0, restart=False)
     if late:
         assert groups.pop()["lr"] == 0.03
     assert future(scheduler) == future(stepped(EVERY[name], 9))
@@ -28,13 +28,13 @@ def test_a_scheduler_arrives_with_the_bits_that_torch_gives(name, start, late):
 def test_a_scheduler_takes_the_runs_base_rate():
     scheduler = stepped(EVERY["StepLR"])
     assert rebase([scheduler], 0, scheduler.optimizer.param_groups[0], schedules.step(0.7, 3, 0.5))
-    seek(scheduler.optimizer, [scheduler], 9, 0, afresh=True)
+    seek(scheduler.optimizer, [scheduler], 9, 0, restart=True)
     assert future(scheduler) == future(stepped(EVERY["StepLR"], 9, lr=0.7))
 
 
 def test_a_foreign_scheduler_goes_forward_but_not_back():
     scheduler = stepped(Ramps)
-    seek(scheduler.optimizer, [scheduler], 9, 5, afresh=False)
+    seek(scheduler.optimizer, [scheduler], 9, 5, restart=False)
     assert scheduler.done == 9
     with pytest.raises(Question, match="Pass a fresh one"):
-        seek(scheduler.optimizer, [scheduler], 3, 9, afresh=False)
+        seek(scheduler.optimizer, [scheduler], 3, 9, restart=False)

@@ -8,7 +8,9 @@ import torch
 
 
 @contextlib.contextmanager
-def stand_ins(model: torch.nn.Module, replace: Callable[[Any], Any]) -> Iterator[dict[int, Any]]:
+def replaced_tensors(
+    model: torch.nn.Module, replace: Callable[[Any], Any]
+) -> Iterator[dict[int, Any]]:
     """Replaces each parameter and buffer with `replace(tensor)`, once for a tied tensor.
 
     Yields the replacements by the `id` of their originals. Afterwards, the attributes of each

@@ -8,7 +8,7 @@ from jaxoptim.schedules.compose import Sequential
 from jaxoptim.schedules.stretch import PerEpoch
 
 
-class Told:
+class Positionless:
     """Wraps such a scheduler and counts its steps, so that it steps like one of torch's.
 
     Attributes:
@@ -22,7 +22,7 @@ class Told:
         self.optimizer, self.name, self.by_epoch = optimizer, name, by_epoch
         self.is_late, self._position = False, 0
 
-    def tell(self, step: int) -> None:
+    def set_step(self, step: int) -> None:
         """Sets the groups' rates to those of a step."""
         raise NotImplementedError
 
@@ -32,7 +32,7 @@ class Told:
 
     def go_to(self, position: int) -> None:
         self._position = position
-        self.tell(max(position - 1, 0) if self.is_late else position)
+        self.set_step(max(position - 1, 0) if self.is_late else position)
 
     def step(self) -> None:
         self.go_to(self._position + 1)
@@ -49,8 +49,8 @@ class Told:
         self.is_late = isinstance(rate, Sequential) and rate.schedules == (rate.schedules[0],) * 2
 
 
-class Rebuilt(Told):
-    """A `Told` scheduler that is known only by its closed forms."""
+class Rebuilt(Positionless):
+    """A `Positionless` scheduler that is known only by its closed forms."""
 
     def __init__(
         self, optimizer: Any, name: str, by_epoch: bool, rates: Sequence[Schedule]
@@ -58,7 +58,7 @@ class Rebuilt(Told):
         super().__init__(optimizer, name, by_epoch)
         self._rates = rates
 
-    def tell(self, step: int) -> None:
+    def set_step(self, step: int) -> None:
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=False):
             group["lr"] = float(rate(step))
 

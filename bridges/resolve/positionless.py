@@ -50,14 +50,17 @@ def _skipped_none(scaling: Scaling | None, updates: int) -> bool:
     return is_whole and scaling.clean_steps == clean_steps
 
 
-def told_progress(
-    counts: Counts, told: Sequence[schedulers.Told], scaling: Scaling | None, notes: list[Note]
+def positionless_progress(
+    counts: Counts,
+    positionless: Sequence[schedulers.Positionless],
+    scaling: Scaling | None,
+    notes: list[Note],
 ) -> Progress:
     """Returns the progress of a run whose schedulers keep no count."""
     options, loop, counted = counts.options, counts.loop, counts.counted
-    if len({each.by_epoch for each in told}) > 1:
+    if len({each.by_epoch for each in positionless}) > 1:
         raise Question("Some schedulers count epochs, and some updates.", _BY_HAND)
-    every = epoch_length(counts, scaling, notes) if told[0].by_epoch else None
+    every = epoch_length(counts, scaling, notes) if positionless[0].by_epoch else None
     step = options.step
     if step is None and loop.epochs_done is not None:
         step = loop.epochs_done * (length := epoch_length(counts, scaling, notes))
@@ -68,7 +71,7 @@ def told_progress(
                 "Check {steps_per_epoch}, or pass the loop's count of updates as {step}.",
             )
     elif step is None and counted is None and loop.step is None:
-        text = f"Neither the optimizer nor {told[0].name} counts the updates."
+        text = f"Neither the optimizer nor {positionless[0].name} counts the updates."
         raise Question(text, "Pass the number of updates so far as {step}.")
     elif step is None and counted is not None and not _skipped_none(scaling, counted):
         text = (
@@ -76,45 +79,45 @@ def told_progress(
             "skipped."
         )
         notes.append(Note(text, "Pass the loop's own count as {step}.", Level.WARNING))
-    settled = dataclasses.replace(options, step=step, steps_per_epoch=every)
-    return dataclasses.replace(counts, options=settled).with_schedulers([None], notes)
+    resolved = dataclasses.replace(options, step=step, steps_per_epoch=every)
+    return dataclasses.replace(counts, options=resolved).with_schedulers([None], notes)
 
 
-def placed(own: Sequence[Any], progress: Progress, loop: Loop, notes: list[Note]) -> list[Any]:
+def at_run_step(own: Sequence[Any], progress: Progress, loop: Loop, notes: list[Note]) -> list[Any]:
     """Returns an optimizer's schedulers. One without a position is copied and moved to the step."""
-    if not any(isinstance(each, schedulers.Told) for each in own):
+    if not any(isinstance(each, schedulers.Positionless) for each in own):
         return list(own)
     if len(own) > 1:
         raise Question("The optimizer has several schedulers, and one keeps no position.", _BY_HAND)
     groups, position = own[0].optimizer.param_groups, progress.scheduler_steps(progress.step)
-    (told,) = schedulers.copies_on(schedulers.stand_in_for(own[0].optimizer), own, ())
+    (scheduler,) = schedulers.copies_on(schedulers.dummy_for(own[0].optimizer), own, ())
     saved, peak = [plain(g["lr"]) for g in groups], plain(groups[0].get("initial_lr", 0))
 
     def rates_at(step: int) -> list[float]:
-        told.go_to(step)
-        return [plain(group["lr"]) for group in told.optimizer.param_groups]
+        scheduler.go_to(step)
+        return [plain(group["lr"]) for group in scheduler.optimizer.param_groups]
 
     before, now = rates_at(max(position - 1, 0)), rates_at(position)
     # Until its first step, the groups have the rates that the constructor gave them.
     is_behind = schedulers.same_rates(before, saved, peak=peak, rough=position <= 1)
     is_current = schedulers.same_rates(now, saved, peak=peak, rough=position == 0)
     unit, has_just_ended = (
-        "epoch" if told.by_epoch else "update",
+        "epoch" if scheduler.by_epoch else "update",
         progress.step % progress.every == 0,
     )
     if not is_current and not is_behind:
         raise Question(
-            f"At {unit} {position}, {told.name} gives the rates {_shown(now)}, but the optimizer "
-            f"has {_shown(saved)}.",
+            f"At {unit} {position}, {scheduler.name} gives the rates {_shown(now)}, but the "
+            f"optimizer has {_shown(saved)}.",
             "Check {steps_per_epoch} and {step}. If the loop changed the rates by hand: "
             + _BY_HAND,
         )
     if loop.build_scheduler is not None:
-        notes.append(Note(f"The schedule is {told.name}, and it gives the saved rates."))
+        notes.append(Note(f"The schedule is {scheduler.name}, and it gives the saved rates."))
     elif is_current:
-        text = f"The loop is assumed to pass the number of the next {unit} to {told.name}."
+        text = f"The loop is assumed to pass the number of the next {unit} to {scheduler.name}."
         notes.append(Note(text, level=Level.ASSUMPTION if is_behind else Level.INFO))
-    elif told.by_epoch and has_just_ended:
+    elif scheduler.by_epoch and has_just_ended:
         text = (
             f"Epoch {position} is next, but the optimizer has the rates of the one before. "
             f"scheduler.step({position}) is assumed to come next. If the loop passes the epoch "
@@ -128,11 +131,12 @@ def placed(own: Sequence[Any], progress: Progress, loop: Loop, notes: list[Note]
             )
         )
     else:
-        text = f"The loop passes the {unit} that has just ended to {told.name}. That delay is kept."
+        text = f"The loop passes the {unit} that has just ended to {scheduler.name}."
+        text += " That delay is kept."
         notes.append(Note(text, level=Level.ASSUMPTION))
-        told.is_late = True
-        told.go_to(position)
-    return [told]
+        scheduler.is_late = True
+        scheduler.go_to(position)
+    return [scheduler]
 
 
 def _shown(rates: Sequence[float]) -> str:

@@ -1,0 +1,1 @@
+"""The public functions that move a run between torch and JAX."""
