@@ -130,7 +130,7 @@ def nearest_kind(optimizer: Any) -> TorchOptimizer | None:
 def unsupported(path: str) -> MigrationError:
     """Returns the error for a class that has no record."""
     return MigrationError(
-        f"{path} has a step() that jaxoptim does not know, so it is not a supported optimizer. "
+        f"{path} has a step that jaxoptim does not know, so it is not a supported optimizer. "
         "`jaxoptim list` shows the supported ones. To add this one, write its rule and pass this "
         "class as the torch_class= of jaxoptim.extend.register."
     )

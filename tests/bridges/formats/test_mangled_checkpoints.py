@@ -60,8 +60,8 @@ def test_a_mangled_structure_is_refused_or_gives_a_run_that_fits_together(name, 
 @pytest.mark.parametrize(
     ("name", "path", "value", "message"),
     [
-        ("AdamW", "optimizer state 0 step", 0.5, "step is 0.5, where a count belongs"),
-        ("AdamW", "optimizer state 1 step", -1, "step is -1, where a count belongs"),
+        ("AdamW", "optimizer state 0 step", 0.5, "step is 0.5, but should be a count"),
+        ("AdamW", "optimizer state 1 step", -1, "step is -1, but should be a count"),
         ("AdamW", "optimizer state 0", [], "not have the structure"),
         ("AdamW", "optimizer state 0 exp_avg", torch.ones(2, 3).long(), "a tensor of floats"),
         ("AdamW", "optimizer param_groups 0 lr", "1e-3", "lr should be a number, but is '1e-3'"),
