@@ -1,9 +1,12 @@
-"""The configs of other stacks, translated into recipes.
+"""Translates the configs of other training frameworks into recipes.
 
-Each dialect is a module whose `translate(config, **facts) -> Recipe` takes a whole file or its
-optimizer section. Facts are what only a run knows, such as `steps_per_epoch`. For `read_config`, a
-dialect also has `detect(config) -> bool` and `KEYS`, the top-level keys that its stack knows. Its
-other functions are the entry points that its users know by name.
+There is one module, called a dialect, for each source. It has:
+
+- `translate(config, **facts) -> Recipe`, which accepts a whole config or its optimizer section.
+  Facts are values that the config needs but does not contain, such as `steps_per_epoch`.
+- `detect(config) -> bool` and `KEYS`, the top-level keys that the source knows. `read_config` uses
+  these.
+- Entry points with the names that the source uses, such as `build_optimizer`.
 """
 
 import importlib
@@ -15,7 +18,7 @@ __all__ = ["cerebras", "consistency", "emmental", "recap", "slm_lab", "timm", "t
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports a dialect on first use, since its schemas take time to compile."""
+    """Imports a dialect on first use, because its schemas take time to compile."""
     if name not in SOURCES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

@@ -1,4 +1,4 @@
-"""What happens when code that was written for a stack calls our function of the same name."""
+"""Helpful errors for code that calls a dialect's entry points as it called the source's."""
 
 import functools
 import inspect
@@ -12,20 +12,20 @@ from jaxoptim.core.errors import ConfigError
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _STEP = "Take a step with params, state = jaxoptim.step(tx, grads, state, params)."
-_IN_PLACE_OF = {
+_REPLACEMENTS = {
     "step": f"Start with state = tx.init(params). {_STEP}",
     "backward": f"Get the gradients from jax.grad. {_STEP}",
     "zero_grad": "jax.grad gives new gradients each time, so remove the call.",
     "param_groups": "jaxoptim.metrics(state) has each group's rate.",
     "get_last_lr": "jaxoptim.metrics(state) has each group's rate.",
     "state_dict": "The state is what tx.init and each step return. Store it with jaxoptim.save.",
-    "load_state_dict": "bridges.load reads torch's checkpoints, and jaxoptim.restore reads ours.",
+    "load_state_dict": "Use bridges.load for a torch checkpoint, or else jaxoptim.restore.",
     "share_memory": "jaxoptim.hogwild runs workers that share one state, as threads.",
 }
 
 
 def shows_usage(usage: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
-    """A decorator: arguments that do not fit the signature raise an error that shows `usage`."""
+    """A decorator that raises an error with `usage` if the arguments do not fit the signature."""
 
     def decorate(function: Callable[_P, _T]) -> Callable[_P, _T]:
         @functools.wraps(function)
@@ -42,26 +42,27 @@ def shows_usage(usage: str) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
 
 
 class _TorchMethodError(ConfigError, AttributeError):
-    """It is an `AttributeError` too, so that `hasattr` works."""
+    """Also an `AttributeError`, so that `hasattr` works."""
 
 
 def _missing(name: str) -> NoReturn:
-    if name not in _IN_PLACE_OF:
+    if name not in _REPLACEMENTS:
         raise AttributeError(f"An optax transformation has no attribute {name!r}.")
-    raise _TorchMethodError(f"An optax transformation has no {name}. {_IN_PLACE_OF[name]}")
+    raise _TorchMethodError(f"An optax transformation has no {name}. {_REPLACEMENTS[name]}")
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """A transformation that answers a torch optimizer's methods with what replaces them."""
+    """A transformation that explains what to use if you access a method of a torch optimizer."""
 
     def __getattr__(self, name: str) -> NoReturn:
         _missing(name)
 
 
 class OptimizerAndScheduler(Optimizer):
-    """A transformation that also unpacks as `optimizer, scheduler`, which recap's builder returns.
+    """A transformation that can also be unpacked as `optimizer, scheduler`, as in recap.
 
-    optax unpacks a transformation as `init, update`, so the two parts can be called as those too.
+    optax unpacks a transformation as `init, update`, so the two parts can also be called as those
+    functions.
     """
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Config files as people write them, read into plain dicts and lists. No code in them is run."""
+"""Reads config files into plain dicts and lists, without running any code from them."""
 
 import argparse
 import dataclasses
@@ -39,14 +39,14 @@ _T = TypeVar("_T")
 
 
 def load_config(config: ConfigLike) -> dict[str, Any]:
-    """A YAML, JSON or TOML file, a mapping or a Namespace as plain dicts and lists, copied."""
+    """Copies a YAML, JSON or TOML file, a mapping or a Namespace into plain dicts and lists."""
     return read_with(lambda document: document, config)
 
 
 def read_with(translate: Callable[[dict[str, Any]], _T], config: ConfigLike) -> _T:
-    """What `translate` makes of a config. Errors name the file.
+    """Loads a config and calls `translate` on it. Errors name the file.
 
-    A key that a file gives twice is an error only if the choice changes the result.
+    A repeated key is an error only if its values give different results.
     """
     if dataclasses.is_dataclass(config) and not isinstance(config, type | Mapping):
         config = {f.name: getattr(config, f.name, None) for f in dataclasses.fields(config)}
@@ -72,7 +72,7 @@ def read_with(translate: Callable[[dict[str, Any]], _T], config: ConfigLike) -> 
 
 
 def _outcome(translate: Callable[[dict[str, Any]], Any], document: dict[str, Any]) -> str:
-    """The result or the error as text, because `==` leaves out some fields of a recipe."""
+    """The result or the error as text. `==` would ignore some fields of a recipe."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -98,8 +98,8 @@ def _read(path: pathlib.Path) -> bytes:
 def _parse(data: bytes, suffix: str, repeated: RepeatedKeys) -> dict[str, Any]:
     if data.startswith(ZIP_MAGIC):
         return dict(_Copier(repeated).copy(read_attributes(data)))
-    # Given bytes, PyYAML would refuse UTF-32, UTF-16 without a BOM and a Latin-1 comment, and would
-    # take a no-break space for part of a key.
+    # Given bytes, PyYAML would refuse UTF-32, UTF-16 without a BOM and a Latin-1 comment. It would
+    # also read a no-break space as part of a key.
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\xa0", " ")
     has_stray_bytes = "\ufffd" in text and "\ufffd".encode() not in data
     errors = []
@@ -153,19 +153,19 @@ def _parse_json(text: str, _: RepeatedKeys) -> Any:
 
 def _parse_toml(text: str, _: RepeatedKeys) -> Any:
     try:
-        return tomllib.loads(io.StringIO(text, newline=None).read())  # It takes no CR alone.
+        return tomllib.loads(io.StringIO(text, newline=None).read())  # tomllib refuses a lone CR.
     except ValueError as error:
         raise ConfigError(f"This is not valid TOML: {error}.") from None
 
 
 def _has_fields(value: Any) -> bool:
-    """Whether `value` is a Namespace, or a pydantic model of version 1 or 2 as recap uses."""
+    """Whether `value` is a Namespace or a pydantic model. recap uses pydantic version 1."""
     kinds = (argparse.Namespace, types.SimpleNamespace, pydantic.BaseModel)
     return isinstance(value, kinds) or hasattr(type(value), "__fields__")
 
 
 class _Copier:
-    """Copies nested containers as dicts and lists, within the limits."""
+    """Copies nested containers into dicts and lists, and checks the size limits."""
 
     def __init__(self, repeated: RepeatedKeys, has_stray_bytes: bool = False) -> None:
         self._repeated, self._has_stray_bytes = repeated, has_stray_bytes

@@ -1,4 +1,4 @@
-"""Config sections that a stack hands to an optimizer as keyword arguments."""
+"""Reads config sections that a source passes to an optimizer as keyword arguments."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from jaxoptim.schedules.one_cycle import OneCycle
 
 
 def read_keywords(entry: Entry, section: Mapping[str, Any], at: KeyPath) -> dict[str, Any]:
-    """The section without nulls and with numerals as numbers, once `entry` has accepted it."""
+    """Checks the section as arguments of `entry`. Drops nulls and converts quoted numbers."""
     for key, value in section.items():
         if value is None and key in entry.spelling:
             check_blank((*at, key), entry.default(key))
@@ -24,14 +24,14 @@ def read_keywords(entry: Entry, section: Mapping[str, Any], at: KeyPath) -> dict
 def refuse_set_elsewhere(
     section: Mapping[str, Any], setters: Mapping[str, str], at: KeyPath
 ) -> None:
-    """Raises for an argument that the stack passes itself, and names what sets it."""
+    """Raises for an argument that the source passes itself, and names the key that sets it."""
     for key, setter in setters.items():
         if section.get(key) is not None:
             raise error_at((*at, key), f"is set by {setter}. Move it")
 
 
 def cycled_momentum(schedule: Schedule) -> Schedule | None:
-    """The momentum that torch's scheduler drives beside the rate, if it drives one."""
+    """The schedule for the momentum, if torch's scheduler also cycles the momentum."""
     if isinstance(schedule, Cyclic | OneCycle) and schedule.cycle_momentum:
         return schedule.momentum
     return None
@@ -44,6 +44,6 @@ def with_momentum(
     if "betas" in entry.spelling:
         return {**arguments, "betas": (momentum, arguments.get("betas", entry.default("betas"))[1])}
     if "momentum" not in entry.spelling:
-        complaint = f"needs a momentum or betas, which {entry.name} lacks. Set it to false"
+        complaint = f"needs a momentum or betas, but {entry.name} has neither. Set it to false"
         raise error_at((*at, "cycle_momentum"), complaint)
     return {**arguments, "momentum": momentum}

@@ -1,6 +1,6 @@
-"""The attributes of an object that `torch.save` wrote, such as `training_args.bin`.
+"""Reads the attributes of an object that `torch.save` wrote, such as `training_args.bin`.
 
-It needs no torch, and imports and calls nothing that the file names.
+It does not need torch, and it never imports or calls anything that the file names.
 """
 
 import io
@@ -14,13 +14,13 @@ from jaxoptim.core.errors import ConfigError
 ZIP_MAGIC = b"PK\x03\x04"
 _MAX_BYTES = 2**17
 _NO_CONFIG = (
-    "This is a binary file, but no saved config such as the Trainer's training_args.bin: {}. For a "
-    "checkpoint, use bridges.load."
+    "This is a binary file, but not a saved config such as the Trainer's training_args.bin: {}. "
+    "For a checkpoint, use bridges.load."
 )
 
 
 class _Inert:
-    """It stands for any class or function, and keeps what that would have been given."""
+    """Replaces every class and function in the pickle. It only records its arguments."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -32,7 +32,7 @@ class _Inert:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """A kind of dict loses its items."""
+        """Ignores the items of a dict subclass."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -41,7 +41,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read_attributes(data: bytes) -> dict[str, Any]:
-    """The saved object's attributes, with each enum as its text."""
+    """The attributes of the saved object. Enums are converted to their string values."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

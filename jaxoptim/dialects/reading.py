@@ -1,4 +1,4 @@
-"""Any stack's config as a recipe."""
+"""`read_config`: detects the source of a config, and translates it into a recipe."""
 
 import functools
 import inspect
@@ -9,40 +9,41 @@ from typing import Annotated, Any
 from jaxoptim import dialects
 from jaxoptim.core.errors import ConfigError, TreeError, listing, suggestion
 from jaxoptim.dialects.files import ConfigLike, read_with
-from jaxoptim.dialects.other_stacks import other_stack, stack_read_as
+from jaxoptim.dialects.frameworks import framework_by_key, source_by_key
 from jaxoptim.dialects.schema import COMMON_FACTS, PositiveCount, one_of, parse, warn
 from jaxoptim.recipe.recipe import Recipe
 
 _NAMES = {"cerebras": "Cerebras", "emmental": "Emmental", "slm_lab": "SLM-Lab"}
 _NAMES |= {"transformers": "the Hugging Face Trainer"}
 _BY_HAND = (
-    "Build the optimizer with jaxoptim.optimizer and jaxoptim.schedule, or carry a run over from "
+    "Build the optimizer with jaxoptim.optimizer and jaxoptim.schedule, or migrate a run from "
     "its checkpoint with bridges.load."
 )
 
 
 def read_config(config: ConfigLike, source: str | None = None, **facts: Any) -> Recipe:
-    """The recipe that another stack's config describes.
+    """Reads the config of another training framework, and returns its `Recipe`.
 
         tx = jaxoptim.read_config("params.yaml").build()
 
-    A key that changes training but is not applied gets an `UnusedKeyWarning`.
+    A key that changes training but is not applied gives an `UnusedKeyWarning`.
 
     Args:
         config: The path of a YAML, JSON or TOML file, a mapping, an argparse Namespace, or
-            `TrainingArguments` as an object or as `training_args.bin`. It may be the whole config
-            or only its optimizer section, or what `Recipe.to_json` wrote.
-        source: One of `jaxoptim.dialects.SOURCES`, such as "cerebras" or "transformers". The
-            default is the stack whose keys the config has.
-        **facts: What only the run knows: `steps_per_epoch`, `total_steps`, and the keywords of
-            that dialect's `translate`.
+            `TrainingArguments` as an object or as `training_args.bin`. It may be the whole config,
+            only its optimizer section, or the output of `Recipe.to_json`.
+        source: One of `jaxoptim.dialects.SOURCES`, such as "cerebras" or "transformers". By
+            default, it is detected from the keys of the config.
+        **facts: Values that the config needs but does not contain: `steps_per_epoch`,
+            `total_steps`, and the keywords of the dialect's `translate`.
 
     Raises:
-        ConfigError: It names the file, the path of the key and the stack that was assumed.
+        ConfigError: The config is invalid, or a fact is missing. The message names the file, the
+            path of the key and the source that was assumed.
     """
     if source is not None:
-        spelt = source.replace("-", "_") if isinstance(source, str) else source
-        source = parse(Annotated[str, one_of(*dialects.SOURCES)], spelt, ("source",))
+        normalized = source.replace("-", "_") if isinstance(source, str) else source
+        source = parse(Annotated[str, one_of(*dialects.SOURCES)], normalized, ("source",))
     for fact in facts.keys() & COMMON_FACTS:
         facts[fact] = parse(PositiveCount | None, facts[fact], (fact,))
     return read_with(lambda document: _recipe(document, source, facts), config)
@@ -51,7 +52,7 @@ def read_config(config: ConfigLike, source: str | None = None, **facts: Any) -> 
 def with_facts(
     translate: Callable[..., Recipe], facts: Mapping[str, Any], owner: str
 ) -> Callable[[Mapping[str, Any]], Recipe]:
-    """`translate` with these facts. One that it does not take is an error that names `owner`."""
+    """Binds `facts` to `translate`. An unknown fact raises an error that names `owner`."""
     parameters = inspect.signature(translate).parameters.values()
     known = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
     return functools.partial(translate, **_facts_among(known, facts, owner))
@@ -68,7 +69,7 @@ def _recipe(document: Mapping[str, Any], source: str | None, facts: Mapping[str,
     if source is None and document.keys() == {"format", "recipe"}:
         _facts_among([], facts, "A stored recipe")
         return Recipe.from_json(json.dumps(document, default=repr))
-    source = _by_mark(document, source) or source or _detect(document)
+    source = _source_from_key(document, source) or source or _detect(document)
     dialect, name = getattr(dialects, source), _NAMES.get(source, source)
     if not dialect.detect(document):
         _check_choice(document, dialect.KEYS, name)
@@ -79,42 +80,44 @@ def _recipe(document: Mapping[str, Any], source: str | None, facts: Mapping[str,
         raise kind(f"{error} (Read as a config of {name}, source={source!r}.)") from None
 
 
-def _claims(document: Mapping[str, Any]) -> list[str]:
-    """The stacks that recognize the config by more than a single key."""
-    sources = (source for source in dialects.SOURCES if source != stack_read_as(document))
+def _candidates(document: Mapping[str, Any]) -> list[str]:
+    """The sources that recognize the config by more than a single key."""
+    sources = (source for source in dialects.SOURCES if source != source_by_key(document))
     return [source for source in sources if getattr(dialects, source).detect(document)]
 
 
-def _by_mark(document: Mapping[str, Any], chosen: str | None) -> str | None:
-    """The source that a single key points to. Raises if there is none, or another was chosen."""
-    if (other := other_stack(document)) is None:
+def _source_from_key(document: Mapping[str, Any], chosen: str | None) -> str | None:
+    """The source that a single key identifies. Raises if it is unsupported or is not `chosen`."""
+    if (other := framework_by_key(document)) is None:
         return None
-    # Many stacks share flags such as `optim`, but not whole sections or `warmup_perc`.
+    # Many frameworks share flags such as `optim`, but not whole sections or `warmup_perc`.
     sections = {key: value for key, value in document.items() if isinstance(value, Mapping | list)}
-    if "warmup_perc" in document or _claims(sections):
+    if "warmup_perc" in document or _candidates(sections):
         return None
-    (stack, key), source = other, stack_read_as(document)
+    (framework, key), source = other, source_by_key(document)
     if source is not None and chosen in (None, source):
         return source
-    way_out = f"Pass source={source!r}." if source else f"jaxoptim does not read those. {_BY_HAND}"
-    raise ConfigError(f"This looks like a config of {stack}, as it has the key {key!r}. {way_out}")
+    remedy = f"Pass source={source!r}." if source else f"jaxoptim does not read those. {_BY_HAND}"
+    raise ConfigError(
+        f"This looks like a config of {framework}, as it has the key {key!r}. {remedy}"
+    )
 
 
 def _detect(document: Mapping[str, Any]) -> str:
-    claims = _claims(document)
-    if claims == ["recap", "cerebras"] and _is_lone_name(document):
-        return "recap"  # `{adam: {lr: ...}}` is exactly recap's spelling. Cerebras' is `Adam`.
-    if len(claims) == 1:
-        return claims[0]
-    if claims:
+    candidates = _candidates(document)
+    if candidates == ["recap", "cerebras"] and _is_lone_name(document):
+        return "recap"  # `{adam: {lr: ...}}` is recap's form. Cerebras writes `Adam`.
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
         raise ConfigError(
-            f"This config has keys of {listing(claims)}. Choose one with source=... "
+            f"This config has keys of {listing(candidates)}. Choose one with source=... "
             "(on the command line, --source)."
         )
     raise ConfigError(
-        f"No stack's optimizer section is among the keys ({listing(document) or 'none'}). If the "
+        f"No known optimizer section is among the keys ({listing(document) or 'none'}). If the "
         f"config belongs to one of {listing(dialects.SOURCES)}, pass its optimizer section, or "
-        f"name the stack with source=... (on the command line, --source). Otherwise: {_BY_HAND}"
+        f"name the source with source=... (on the command line, --source). Otherwise: {_BY_HAND}"
     )
 
 
@@ -124,14 +127,14 @@ def _is_lone_name(document: Mapping[str, Any]) -> bool:
 
 
 def _check_choice(document: Mapping[str, Any], known: set[str], name: str) -> None:
-    """For a config that does not look like the chosen stack's, whose defaults would fill it in."""
+    """Checks a config that was not detected as the chosen source, whose defaults it would get."""
     unknown = [key for key in document if str(key).lower() not in known]
     if not unknown:
         return
     if not document.keys() & known & {"optim", "optimizer"}:
         raise ConfigError(
-            f"This is not a config of {name}: it lacks that stack's own keys, and {name} does not "
-            f"know {listing(unknown)}. If it is another stack's: {_BY_HAND}"
+            f"This is not a config of {name}: it has none of its typical keys, and {name} does "
+            f"not know {listing(unknown)}. If it is from another framework: {_BY_HAND}"
         )
     warn(
         f"{name} does not know the keys {listing(unknown)}. They are not applied, and what the "

@@ -1,4 +1,4 @@
-"""Keys that a mapping in a file gives more than once."""
+"""Handles keys that appear more than once in a mapping of a config file."""
 
 import collections
 from collections.abc import Container, Sequence
@@ -9,9 +9,9 @@ from jaxoptim.dialects.schema import KeyPath, error_at
 
 
 class RepeatedKeys:
-    """Chooses among the values of a repeated key, and records the key's path and lines in `found`.
+    """Chooses one value of each repeated key, and records the key's path and lines in `found`.
 
-    The last value is kept, as in the stacks' own readers, unless the key's path is in `first`.
+    It keeps the last value, as the sources do, unless the key's path is in `first`.
     """
 
     def __init__(self, first: Container[KeyPath] = ()) -> None:
@@ -23,10 +23,12 @@ class RepeatedKeys:
         positions = collections.defaultdict(list)
         for position, key in enumerate(keys):
             positions[key].append(position)
-        for key, places in positions.items():
-            if len(places) > 1:
-                self.found[*at, key] = [lines[places[0]], lines[places[-1]]] if lines else []
-        return [places[0 if (*at, key) in self._first else -1] for key, places in positions.items()]
+        for key, indices in positions.items():
+            if len(indices) > 1:
+                self.found[*at, key] = [lines[indices[0]], lines[indices[-1]]] if lines else []
+        return [
+            indices[0 if (*at, key) in self._first else -1] for key, indices in positions.items()
+        ]
 
     def error(self, path: KeyPath) -> ConfigError:
         """The error for one of the keys that were found."""

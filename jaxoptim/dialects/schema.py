@@ -1,4 +1,4 @@
-"""What the schemas of all dialects are made of, and the errors that name a key's path.
+"""The building blocks of the dialects' schemas, and errors that name the path of a key.
 
 class Warmup(Section):
     steps: Count
@@ -25,18 +25,18 @@ from jaxoptim.core.fields import FieldError
 
 KeyPath: TypeAlias = tuple[str | int, ...]
 COMMON_FACTS = ("steps_per_epoch", "total_steps")
-"""These are true of any run, so a caller may pass them without knowing the stack."""
+"""The facts that every source accepts, so a caller can pass them without knowing the source."""
 _T = TypeVar("_T")
 _NEVER_BLANK = ("lr", "learning_rate", "optim", "optimizer")
 _NUMERAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf(inity)?|\.?nan)")
 
 
 class UnusedKeyWarning(UserWarning):
-    """A config holds a key that jaxoptim does not apply."""
+    """A config has a key that jaxoptim does not apply."""
 
 
 class Section(pydantic.BaseModel):
-    """A mapping in a config. An unknown key is an error that suggests a near one."""
+    """A mapping in a config. An unknown key raises an error that suggests a similar key."""
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -58,7 +58,7 @@ class _UnknownKeyError(ValueError):
 
 
 def unquoted(value: Any) -> Any:
-    """`value` with numerals in strings, such as "3e-4", as numbers, in lists and mappings too."""
+    """Converts quoted numbers, such as "3e-4", to numbers, also inside lists and mappings."""
     if isinstance(value, Mapping):
         return {key: unquoted(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -91,16 +91,16 @@ def _as_integer(value: Any) -> int:
 
 def real(allow_inf: bool = False, **bounds: Any) -> Any:
     """Metadata for a number that may be quoted: `Annotated[float, real(ge=0, lt=1)]`."""
-    return _Steps(Field(allow_inf_nan=allow_inf, **bounds), BeforeValidator(_as_number))
+    return _Combined(Field(allow_inf_nan=allow_inf, **bounds), BeforeValidator(_as_number))
 
 
 def whole(**bounds: Any) -> Any:
     """Metadata for an integer that may be written `2e4` or quoted: `Annotated[int, whole()]`."""
-    return _Steps(Field(**bounds), BeforeValidator(_as_integer))
+    return _Combined(Field(**bounds), BeforeValidator(_as_integer))
 
 
-class _Steps:
-    """Metadata that stands for several others."""
+class _Combined:
+    """Metadata that combines several other pieces of metadata."""
 
     def __init__(self, *metadata: Any) -> None:
         self._metadata = metadata
@@ -110,7 +110,7 @@ class _Steps:
 
 
 def canonical(name: Any, choices: Iterable[str]) -> str:
-    """The choice that `name` spells in any letter case. If none, a `ValueError` for a validator."""
+    """The choice that equals `name`, ignoring case. Raises a `ValueError` for pydantic if none."""
     by_lower = {choice.lower(): choice for choice in choices}
     if not isinstance(name, str) or name.strip().lower() not in by_lower:
         near = suggestion(str(name)[:80], by_lower.values())
@@ -119,7 +119,7 @@ def canonical(name: Any, choices: Iterable[str]) -> str:
 
 
 def one_of(*choices: str) -> Any:
-    """Metadata for a name in any letter case, which comes out spelt as in `choices`."""
+    """Metadata for one of `choices` in any letter case. The result has the case of `choices`."""
     return BeforeValidator(lambda name: canonical(name, choices))
 
 
@@ -132,7 +132,7 @@ Integer: TypeAlias = Annotated[int, whole()]
 Count: TypeAlias = Annotated[int, whole(ge=0)]
 PositiveCount: TypeAlias = Annotated[int, whole(ge=1)]
 Flag: TypeAlias = bool
-"""pydantic also takes 0, 1, "true", "False", "yes" and "off" for one."""
+"""pydantic also accepts values such as 0, 1, "true", "False", "yes" and "off"."""
 
 
 def spell(path: Iterable[str | int]) -> str:
@@ -142,7 +142,7 @@ def spell(path: Iterable[str | int]) -> str:
 
 
 def error_at(path: KeyPath, complaint: str) -> ConfigError:
-    """The error for a key. `complaint` goes on from its path: "should be above 0, but is -1"."""
+    """An error for a key. `complaint` follows the path, as in "should be above 0, but is -1"."""
     return ConfigError(f"{spell(path)} {complaint}{'' if complaint[-1] in '.?' else '.'}")
 
 
@@ -151,17 +151,17 @@ def parse(schema: type[_T], value: Any, at: KeyPath = ()) -> _T: ...
 @typing.overload
 def parse(schema: Any, value: Any, at: KeyPath = ()) -> Any: ...
 def parse(schema: Any, value: Any, at: KeyPath = ()) -> Any:
-    """`value`, which is at the path `at`, as a `Section` or any other type.
+    """Converts `value`, which is at the path `at`, to a `Section` or any other type.
 
-    A validator complains with a `ValueError` whose text goes on from the key's path.
+    A validator reports a problem by raising a `ValueError`. Its text is appended to the key's path.
 
     Raises:
-        ConfigError: With the path of the first bad key, and a near name if it is misspelt.
+        ConfigError: With the path of the first bad key, and a suggestion if it is misspelled.
     """
     try:
         parsed = pydantic.TypeAdapter(schema).validate_python(value)
     except pydantic.ValidationError as error:
-        # Of the members of a union, the one that got furthest is the one that was meant.
+        # For a union, report the member whose error is deepest: the user probably meant that one.
         located = [(_path_in(value, problem), problem) for problem in error.errors()]
         first = located[0][0]
         rivals = (pair for pair in located if pair[0][: len(first)] == first)
@@ -182,9 +182,10 @@ def _check_blanks(parsed: Any, given: Any, at: KeyPath) -> None:
 
 
 def check_blank(path: KeyPath, default: Any) -> None:
-    """For a key without a value. People write that for "none", so a default may surprise them.
+    """Checks a key without a value. People often mean "none" by that, but it gets its default.
 
-    A blank rate or optimizer is an error. Any other default but 0 or "off" gets a warning.
+    A blank learning rate or optimizer is an error. Any other default except 0 or "off" gives a
+    warning.
     """
     is_number = isinstance(default, int | float | tuple) and not isinstance(default, bool)
     if str(path[-1]).lower() in _NEVER_BLANK and (is_number or isinstance(default, str)):
@@ -233,29 +234,29 @@ def located(*path: str | int) -> Iterator[None]:
 
 
 def require_fact(value: _T | None, fact: str, needed_by: KeyPath) -> _T:
-    """`value`, or the error that asks for the fact which the key at `needed_by` depends on."""
+    """Returns `value`. If it is None, raises an error that asks for the fact."""
     if value is None:
         flag = f"--{fact.replace('_', '-')}" if fact in COMMON_FACTS else f"--fact {fact}=..."
-        way_out = f"Pass {fact}=... (on the command line, {flag})"
-        raise error_at(needed_by, f"depends on {fact}, which only the run knows. {way_out}")
+        remedy = f"Pass {fact}=... (on the command line, {flag})"
+        raise error_at(needed_by, f"depends on {fact}, which only the run knows. {remedy}")
     return value
 
 
 def warn_unused(path: KeyPath, known: Iterable[str] = ()) -> None:
-    """Warns of a key that its own stack ignores too, and suggests a near one among `known`."""
+    """Warns about a key that its source also ignores, and suggests a similar one from `known`."""
     near = suggestion(str(path[-1]), known)
     warn(f"{spell(path)} is not used.{f' {near}' if near.startswith('Did') else ''}")
 
 
 def warn_differs(path: KeyPath, consequence: str) -> str:
-    """Warns of a key that changes training but is not applied. Returns the recipe's quirk."""
+    """Warns about a key that changes training but is not applied. Returns it as a quirk."""
     message = f"{spell(path)} is not applied: {consequence.removesuffix('.')}."
     warn(message)
     return f"Differs: {message}"
 
 
 def warn(message: str) -> None:
-    """Gives an `UnusedKeyWarning` that points at the user's call."""
+    """Issues an `UnusedKeyWarning` that points at the user's call."""
     warnings.warn(message, UnusedKeyWarning, stacklevel=_first_foreign_frame())
 
 

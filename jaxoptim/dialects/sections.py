@@ -1,4 +1,4 @@
-"""Sections for the stacks in which a null means "not set"."""
+"""Config sections in which a null means "not set", and checks of the facts."""
 
 import difflib
 from collections.abc import Container, Mapping
@@ -10,15 +10,15 @@ from flax import nnx
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.names import Tree, named_leaves
-from jaxoptim.dialects.passed_over import warn_passed_over
 from jaxoptim.dialects.schema import KeyPath, PositiveCount, Section, error_at, parse
+from jaxoptim.dialects.unread_settings import warn_unread_settings
 
 # Flax calls a norm's weight `scale`, and Linen numbers the modules that it names itself.
 BERT_NO_DECAY = ("*bias*", "*LayerNorm.weight*", "*LayerNorm.scale", "*LayerNorm_*.scale")
 
 
 class NullableSection(Section):
-    """A section whose keys may have any letter case, and count as absent when they are null."""
+    """A section whose keys may have any letter case. A null value counts as a missing key."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -37,32 +37,32 @@ class NullableSection(Section):
 
 
 class SharedSection(NullableSection):
-    """A section that also holds other keys, for the model or the data, say."""
+    """A section that also has other keys, for example for the model or the data."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
     def refuse_misspellings(
         self, at: KeyPath, likeness: float = 0.8, but: Container[str] = ()
     ) -> None:
-        """Raises for another key that is nearly one of ours, unless ours is there too.
+        """Raises for an unknown key that is similar to a field which the config does not set.
 
-        It also warns of other keys that look like optimizer settings, apart from those in `but`.
+        It also warns about other keys that look like optimizer settings, except those in `but`.
         """
         absent = [name for name in type(self).model_fields if name not in self.model_fields_set]
         for key, value in (self.model_extra or {}).items():
             near = difflib.get_close_matches(str(key).lower(), absent, 1, likeness)
             if near and value is not None:
                 raise error_at((*at, key), f"is an unknown key. Did you mean {near[0]!r}?")
-        warn_passed_over(self.model_extra, at, but)
+        warn_unread_settings(self.model_extra, at, but)
 
 
 def count_fact(value: Any, name: str) -> int | None:
-    """A fact that counts something, checked, or None if it was not given."""
+    """Checks a fact that is a positive count. Returns None if it was not given."""
     return None if value is None else parse(PositiveCount, value, (name,))
 
 
 def globs_fact(value: Any, name: str) -> tuple[str, ...]:
-    """A fact that is one glob or several."""
+    """Checks a fact that is one glob or several."""
     globs = [value] if isinstance(value, str) else parse(list[str], value, (name,))
     if not globs or any(glob.startswith("!") for glob in globs):
         raise error_at((name,), f"should be one or more globs without '!', but is {value!r:.80}")
@@ -83,5 +83,5 @@ def shapes_of(params: Tree) -> dict[str, tuple[int, ...]]:
 
 
 def excluding(globs: tuple[str, ...]) -> tuple[str, ...]:
-    """The globs that rule out what `globs` match."""
+    """The globs that exclude what `globs` match."""
     return tuple(f"!{glob}" for glob in globs)

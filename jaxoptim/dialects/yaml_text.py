@@ -1,4 +1,4 @@
-"""YAML as plain data, with a check of the limits before any alias is expanded."""
+"""Reads YAML as plain data. It checks the size limits before it expands any alias."""
 
 from typing import Any
 
@@ -41,22 +41,22 @@ def parse_yaml(text: str, repeated: RepeatedKeys) -> Any:
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_describe(error, text)) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
-        # PyYAML lets these escape from scalars such as `2024-13-45` or `!!bool maybe`.
+        # PyYAML raises these for scalars such as `2024-13-45` or `!!bool maybe`.
         raise ConfigError(f"This is not valid YAML: {' '.join(str(error).split()):.200}.") from None
 
 
 def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
     line, column = (mark.line, mark.column) if (mark := error.problem_mark) else (0, 0)
     problem = f"{error.problem} {error.context or ''}".strip()
-    if "nesting depth" in problem:  # libyaml's own limit, met while it looks ahead.
+    if "nesting depth" in problem:  # libyaml's own limit, reached while it looks ahead.
         return TOO_DEEP
     written = "".join(text.splitlines()[line : line + 1])
     if "constructor for the tag" in problem:
         problem += ". Tags could run code, so write the plain value"
     elif "\t" in written:
         problem += ". Indent with spaces, not tabs"
-    place = f"line {line + 1}, column {column + 1}, in {written.strip()[:60]!r}"
-    return f"This is not valid YAML: {place}: {problem}."
+    location = f"line {line + 1}, column {column + 1}, in {written.strip()[:60]!r}"
+    return f"This is not valid YAML: {location}: {problem}."
 
 
 def _measure(text: str) -> None:
@@ -87,7 +87,7 @@ def _measure(text: str) -> None:
 
 
 def _drop_repeats(node: yaml.Node, path: KeyPath, repeated: RepeatedKeys) -> None:
-    """A key that overrides one from a `<<` merge is not a repeat, and neither is a second merge."""
+    """Resolves repeated keys. A second `<<` merge, or an override of a merged key, is allowed."""
     if isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             _drop_repeats(item, (*path, index), repeated)

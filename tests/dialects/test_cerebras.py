@@ -297,7 +297,10 @@ def scheduled(schedulers, arguments=""):
         (flat("learning_rate: -1"), "optimizer.learning_rate should be greater"),
         (flat("learning_rate: []"), "optimizer.learning_rate should have at least 1"),
         (flat("eps: 1, EPS: 2"), "optimizer.EPS is given twice"),
-        (flat("max_gradient_norm: 1, max_gradient_value: 1"), "max_gradient_value cannot go with"),
+        (
+            flat("max_gradient_norm: 1, max_gradient_value: 1"),
+            "max_gradient_value cannot be combined with",
+        ),
         (flat("loss_scaling_factor: dynamc"), "Did you mean 'dynamic'"),
         (flat("learning_rate: {scheduler: Liner}"), "learning_rate.scheduler has the unknown"),
         (

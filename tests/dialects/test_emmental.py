@@ -300,7 +300,7 @@ def test_bootlegs_flat_form():
         (learner({"adamm_config": {}}), "adamm_config is an unknown key.*'adam_config'"),
         (learner(task_scheduler_config={"task_scheduler": "mix"}), "unknown name 'mix'"),
         ({"logging_config": {"counter_unit": "step"}}, "counter_unit has the unknown name"),
-        ({"optimizer": "adam", "grad_clip": 1, "batch_size": 8}, "No stack's optimizer section"),
+        ({"optimizer": "adam", "grad_clip": 1, "batch_size": 8}, "No known optimizer section"),
     ],
 )
 def test_bad_whole_configs(config, message):

@@ -116,7 +116,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(
         ("a.yaml", "", "holds nothing"),
         ("a.yaml", "- 1", "holds [1]"),
         ("a.pt", b"PK\x03\x04\x00\x00\x08", "binary file"),
-        ("a.yaml", "a: 1", "No stack's optimizer section is among the keys ('a')"),
+        ("a.yaml", "a: 1", "No known optimizer section is among the keys ('a')"),
         ("a.yaml", "a: " + "[" * 100_000, f"more than {MAX_DEPTH} levels"),
         ("a.json", "[" * 100_000, f"more than {MAX_DEPTH} levels"),
         ("a.json", "{a:" * 10_000, f"more than {MAX_DEPTH} levels"),

@@ -86,7 +86,7 @@ HOME_MADE = [
 
 @pytest.mark.parametrize("text", HOME_MADE)
 def test_a_home_made_config_is_never_read_in_silence(text):
-    with pytest.raises(ConfigError, match="No stack's optimizer section"):
+    with pytest.raises(ConfigError, match="No known optimizer section"):
         read(text, total_steps=10)
     for source in SOURCES:
         with pytest.raises((ConfigError, UnusedKeyWarning)):

@@ -253,5 +253,5 @@ def test_reading_an_archive_runs_no_code(tmp_path):
 def test_another_archive_is_refused(content, tmp_path):
     with zipfile.ZipFile(path := tmp_path / "run.pt", "w") as archive:
         archive.writestr("run/data.pkl", content)
-    with pytest.raises(ConfigError, match=r"run\.pt: This is a binary file, but no saved"):
+    with pytest.raises(ConfigError, match=r"run\.pt: This is a binary file, but not a saved"):
         jaxoptim.read_config(path)

@@ -1,4 +1,4 @@
-"""Cerebras' configs: the flat `optimizer` section of release 2.0, and the trainer's of 2.10."""
+"""Cerebras' configs: the flat form of release 2.0, and the trainer form of release 2.10."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -13,10 +13,10 @@ from jaxoptim.core.names import Tree
 from jaxoptim.dialects.cerebras import (
     forms,
     groups,
-    layout,
     names,
     quirks,
     schedulers,
+    structure,
     surroundings,
 )
 from jaxoptim.dialects.cerebras.freezing import frozen_group
@@ -33,7 +33,7 @@ from jaxoptim.transforms.towers import Claim
 __all__ = ["configure_lr_scheduler", "configure_optimizer", "configure_param_groups", "translate"]
 
 KEYS = {
-    *layout.INIT_KEYS,
+    *structure.INIT_KEYS,
     *(
         "trainer",
         "init",
@@ -55,7 +55,7 @@ _LayerTypes = dict[str, str | Annotated[list[str], Field(min_length=1)]]
 
 def detect(config: Mapping[str, Any]) -> bool:
     """Whether `config` is a Cerebras config or its optimizer section, in either form."""
-    return layout.is_flat(config) or layout.is_trainer(config)
+    return structure.is_flat(config) or structure.is_trainer(config)
 
 
 def translate(
@@ -68,23 +68,24 @@ def translate(
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
 ) -> Recipe:
-    """The recipe of a config in either form. An unused key gets an `UnusedKeyWarning`.
+    """Returns the recipe for a config in either form. Unused keys give an `UnusedKeyWarning`.
 
     Args:
         config: The whole config, or its optimizer section.
-        params: The parameters, as a tree or an nnx model. Norms are then found by their shapes
-            rather than by their names, `freeze` may hold any regular expression, and a tag that
-            matches nothing is an error.
-        norms: The names of the norm modules. A parameter whose name holds one does not decay.
-        layer_types: The globs of the model's own layer types, for `adjust_learning_rate`.
-        phase: Which trainer to read, from 0, where the config lists several.
-        total_steps: The calls of `update` in the run, in place of the config's length.
-        steps_per_epoch: The calls of `update` in an epoch, for `num_epochs`.
+        params: The parameters, as a tree or an NNX model. If you pass them, norms are detected by
+            shape instead of by name, `freeze` may contain any regular expression, and a tag that
+            matches no parameter is an error.
+        norms: The names of the norm modules. A parameter whose name contains one of them gets no
+            weight decay.
+        layer_types: Globs for the model's own layer types, for `adjust_learning_rate`.
+        phase: The index of the trainer to read, from 0, if the config lists several.
+        total_steps: The number of calls of `update` in the run. It overrides the config's length.
+        steps_per_epoch: The number of calls of `update` in an epoch, for `num_epochs`.
     """
     types = parse(_LayerTypes, layer_types or {}, ("layer_types",))
     types = {name: [globs] if isinstance(globs, str) else globs for name, globs in types.items()}
     per_epoch = count_fact(steps_per_epoch, "steps_per_epoch")
-    if layout.has_flat_form(config):
+    if structure.has_flat_form(config):
         setup = forms.read_flat(config, types, per_epoch)
     else:
         setup = forms.read_trainer(config, types, parse(Count | None, phase, ("phase",)), per_epoch)
@@ -118,8 +119,10 @@ def _frozen(model: surroundings.Model, shapes: Mapping[str, Any] | None) -> Grou
 
 def _recipe(setup: forms.Setup, made: Sequence[Group]) -> Recipe:
     scheduled = any(not scheduler.of_decay for scheduler in setup.schedulers)
-    met = quirks.of_optimizer(setup.optimizer.entry.name, setup.optimizer.values, scheduled)
-    unique = list(dict.fromkeys(met + setup.quirks))
+    of_optimizer = quirks.of_optimizer(
+        setup.optimizer.entry.name, setup.optimizer.values, scheduled
+    )
+    unique = list(dict.fromkeys(of_optimizer + setup.quirks))
     return Recipe(made, source="cerebras", quirks=unique, **setup.settings)
 
 
@@ -127,27 +130,28 @@ def _recipe(setup: forms.Setup, made: Sequence[Group]) -> Recipe:
 def configure_param_groups(
     model: Tree, optimizer_params: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """Splits parameters by decay exemption and `adjust_learning_rate`, in Cerebras' order.
+    """Groups the parameters by weight decay and `adjust_learning_rate`, in Cerebras' order.
 
     Args:
-        model: The parameters, as a tree or an nnx model.
+        model: The parameters, as a tree or an NNX model.
         optimizer_params: A config in the flat form, or its optimizer section.
 
     Returns:
-        The groups, for `configure_optimizer`. Each has the parameters' names under "params", its
-        "weight_decay" and, if any rate is adjusted, its "adjust_learning_rate". The parameters that
-        a whole config freezes come last, in a group with `"requires_grad": False`.
+        The groups, for `configure_optimizer`. Each is a dict with the parameter names under
+        "params" and a "weight_decay". If any learning rate is adjusted, each also has
+        "adjust_learning_rate". Parameters that the config freezes come last, in a group with
+        `"requires_grad": False`.
     """
     config, shapes = load_config(optimizer_params), shapes_of(model)
-    if layout.is_trainer(config):
+    if structure.is_trainer(config):
         raise ConfigError(
             "configure_param_groups takes the flat form. For a trainer's config, use "
             "jaxoptim.read_config(config, params=model)."
         )
-    keys = layout.flat_keys(config)
+    keys = structure.flat_keys(config)
     described = surroundings.read_model(config.get("model") if keys.at else None, ("model",), [])
     frozen = _frozen(described, shapes)
-    held = set() if frozen is None else frozen.claim.among(shapes)
+    frozen_names = set() if frozen is None else frozen.claim.among(shapes)
     decay = keys.take(
         "weight_decay" if "weight_decay" in keys else "weight_decay_rate", NonNegative
     )
@@ -155,26 +159,28 @@ def configure_param_groups(
     scales = forms.read_scales(keys, {}, described.mup, flat=True)
     made = []
     for part, scale in itertools.product(decays, groups.by_scale(scales)):
-        chosen = Claim(["*"], part.clauses + scale.clauses).among(shapes) - held
+        chosen = Claim(["*"], part.clauses + scale.clauses).among(shapes) - frozen_names
         group = {"params": [name for name in shapes if name in chosen], "weight_decay": part.value}
         if chosen or not scales:
             made.append(group | ({"adjust_learning_rate": scale.value} if scales else {}))
-    return made + ([{"params": sorted(held), "requires_grad": False}] if held else [])
+    return made + (
+        [{"params": sorted(frozen_names), "requires_grad": False}] if frozen_names else []
+    )
 
 
 @shows_usage("Call configure_optimizer(optimizer_type, params, **section).")
 def configure_optimizer(
     optimizer_type: str, params: Any = None, **kwargs: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """The transformation for a flat optimizer section, with its schedule, clipping and scaling.
+    """Builds the optimizer of a flat section, with its schedule, clipping and loss scaling.
 
         configure_optimizer(params=configure_param_groups(model, section), **section)
 
     Args:
-        optimizer_type: The optimizer's name, in any letter case.
-        params: Groups such as `configure_param_groups` returns. With anything else, all
-            parameters are treated alike, so biases and norms decay too.
-        **kwargs: The section's other keys.
+        optimizer_type: The name of the optimizer, in any letter case.
+        params: Groups like those that `configure_param_groups` returns. With any other value, all
+            parameters are in one group, so biases and norms also get weight decay.
+        **kwargs: The other keys of the section.
     """
     setup = forms.read_flat(load_config({"optimizer_type": optimizer_type, **kwargs}), {})
     grouped = isinstance(params, list) and all(
@@ -202,9 +208,10 @@ def configure_optimizer(
 
 @shows_usage(_SCHEDULER_USAGE)
 def configure_lr_scheduler(learning_rate: Any) -> Schedule:
-    """The schedule for a flat section's `learning_rate`: a number, a scheduler or a list of them.
+    """Builds the schedule for a flat section's `learning_rate`.
 
-    A schedule is an argument of its optimizer, so `configure_optimizer` makes this call itself.
+    The value is a number, a scheduler or a list of schedulers. You rarely need this function: a
+    schedule is part of its optimizer, so `configure_optimizer` builds it itself.
     """
     if learning_rate is None:
         raise ConfigError("learning_rate is missing. Give a number, a scheduler or a list of them.")

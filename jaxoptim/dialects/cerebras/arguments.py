@@ -18,11 +18,11 @@ from jaxoptim.dialects.schema import (
 )
 
 Aliases: TypeAlias = Mapping[str, tuple[str | tuple[str, str], ...]]
-"""Other keys for each argument. A pair of keys stands for an argument of two values."""
+"""Alternative keys for each argument. A pair of keys gives an argument that has two values."""
 
 
 class Keys:
-    """The keys of a section that have not been used yet, found in any letter case."""
+    """The keys of a section that have not been read yet. Look-ups ignore letter case."""
 
     def __init__(self, section: Any, at: KeyPath) -> None:
         self.at = at
@@ -42,22 +42,22 @@ class Keys:
         return name.lower() in self._left and name not in self
 
     def take(self, name: str, schema: Any = Any) -> Any:
-        """Uses up a key. Its value is None if it is absent or empty."""
+        """Removes a key and returns its value, or None if it is missing or blank."""
         self._asked.append(name)
         key, value = self._left.pop(name.lower(), (name, None))
         return value if value is None or schema is Any else parse(schema, value, (*self.at, key))
 
     def missing(self, name: str, why: str = "") -> ConfigError:
-        """The error for a key that is needed, which points at a misspelling of it."""
+        """The error for a required key. It points to a misspelling of the key, if there is one."""
         if name.lower() in self._left:
             return error_at((*self.at, name), f"is empty{why}. Give it a value")
         near = suggestion(name, (key for key, _ in self._left.values()))
-        way_out = f"{near[:-1].replace('Did you mean', 'Is')} meant for it?"
-        complaint = f"is missing{why}. {way_out if near.startswith('Did') else 'Add it'}"
+        remedy = f"{near[:-1].replace('Did you mean', 'Is')} meant for it?"
+        complaint = f"is missing{why}. {remedy if near.startswith('Did') else 'Add it'}"
         return error_at((*self.at, name), complaint)
 
     def finish(self, strict: bool = False) -> None:
-        """Warns of each key that is left, or refuses the first."""
+        """Warns about each key that was not read. With `strict`, raises for the first one."""
         for name, (key, _) in self._left.items():
             known = [asked for asked in self._asked if asked.lower() != name]
             if strict:
@@ -66,7 +66,7 @@ class Keys:
 
 
 class Arguments(NamedTuple):
-    """What a section passes to `entry`, and the keys that it gave those under."""
+    """The arguments that a section passes to `entry`, and the config key of each."""
 
     entry: Entry
     values: dict[str, Any]
@@ -88,7 +88,7 @@ class Arguments(NamedTuple):
 def take_arguments(
     entry: Entry, keys: Keys, aliases: Aliases, but: tuple[str, ...] = ()
 ) -> Arguments:
-    """Uses up the keys that are arguments of `entry`, other than those in `but`."""
+    """Reads the keys that are arguments of `entry`, except those in `but`."""
     arguments = Arguments(entry, {}, {}, keys.at)
     names = [name for name in (*entry.spelling, *entry.fixed) if name not in but]
     for name in names:

@@ -10,7 +10,9 @@ from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.dialects.cerebras import names, schedulers, surroundings
 from jaxoptim.dialects.cerebras.arguments import Aliases, Arguments, Keys, only_key, take_arguments
-from jaxoptim.dialects.cerebras.layout import (
+from jaxoptim.dialects.cerebras.precision import HalfType, Precision
+from jaxoptim.dialects.cerebras.schedulers import Scheduler
+from jaxoptim.dialects.cerebras.structure import (
     INIT_KEYS,
     TRAINER_KEYS,
     flat_keys,
@@ -18,9 +20,6 @@ from jaxoptim.dialects.cerebras.layout import (
     lower,
     optimizer_names,
 )
-from jaxoptim.dialects.cerebras.precision import HalfType, Precision
-from jaxoptim.dialects.cerebras.schedulers import Scheduler
-from jaxoptim.dialects.passed_over import warn_passed_over
 from jaxoptim.dialects.schema import (
     KeyPath,
     NonNegative,
@@ -32,6 +31,7 @@ from jaxoptim.dialects.schema import (
     unquoted,
     warn_unused,
 )
+from jaxoptim.dialects.unread_settings import warn_unread_settings
 from jaxoptim.schedules.functions import as_schedule
 
 LayerTypes = Mapping[str, Sequence[str]]
@@ -43,7 +43,12 @@ _FLAT_ALIASES: Aliases = {
     "etas": (("eta1", "eta2"),),
     "step_sizes": (("step_size_min", "step_size_max"),),
 }
-_OURS = ("lr", "mask", "layout", "initial_lr")  # Read apart, or no argument of Cerebras' own.
+_NOT_FROM_KEYS = (
+    "lr",
+    "mask",
+    "layout",
+    "initial_lr",
+)  # Read separately, or not Cerebras' arguments.
 _LOOP_KEYS = (
     "loss_scaling_factor",
     "initial_loss_scale",
@@ -61,19 +66,19 @@ _LOGGING = ("log_summaries", "ws_summary", "disable_lr_steps_reset")
 
 @dataclasses.dataclass
 class Setup:
-    """All that a config says about optimization.
+    """Everything that a config says about optimization.
 
     Attributes:
-        flat: Whether it is in the old form.
-        optimizer: The optimizer, with the constructor's arguments.
-        schedulers: Those of the rate and of the weight decay.
+        flat: Whether the config has the old, flat form.
+        optimizer: The optimizer, with the arguments of its constructor.
+        schedulers: The schedulers of the learning rate and of the weight decay.
         tags: The globs of each tag.
-        scales: The factor and the globs of each layer type whose rate is adjusted.
+        scales: The factor and the globs of each layer type whose learning rate is adjusted.
         settings: Fields of the `Recipe`, for clipping, loss scaling, accumulation and the length.
-        model: What the model's section says.
-        has_rate: Whether the config gives the constructor a rate.
-        norms: The names of the modules that count as norms, if the config shows them.
-        quirks: Those met so far.
+        model: The settings from the model's section.
+        has_rate: Whether the config passes a learning rate to the constructor.
+        norms: The names of the modules that count as norms, if the config determines them.
+        quirks: The quirks found so far.
     """
 
     flat: bool
@@ -96,7 +101,7 @@ class _Tag(Section):
 def read_flat(
     config: Mapping[str, Any], layer_types: LayerTypes, steps_per_epoch: int | None = None
 ) -> Setup:
-    """The old form: one section with `optimizer_type`, and the loop's keys among its own."""
+    """Reads the old form: one section with `optimizer_type`, which also has the loop's keys."""
     keys, quirks = flat_keys(config), list[str]()
     around = config if keys.at else {}
     surroundings.refuse_tensorflow(around.get("runconfig"))
@@ -127,7 +132,7 @@ def read_flat(
     half = model.keys.take("fp16_type", HalfType)
     half = half or ("bfloat16" if model.keys.take("use_bfloat16", bool) else "float16")
     mixed = model.keys.take("mixed_precision", bool) is not False
-    # The old loop takes 0 for "none".
+    # In the old loop, 0 means "none".
     given = {k: v for k in _LOOP_KEYS if (v := keys.take(k)) is not None and unquoted(v) != 0}
     precision = parse(Precision, given | {"fp16_type": half, "enabled": mixed}, at)
     setup.settings = precision.settings(at, True, setup.quirks)
@@ -143,7 +148,7 @@ def read_trainer(
     phase: int | None,
     steps_per_epoch: int | None,
 ) -> Setup:
-    """The new form: `optimizer`, `schedulers` and `precision`, under `trainer.init`."""
+    """Reads the new form: `optimizer`, `schedulers` and `precision`, under `trainer.init`."""
     init, at = locate(config, phase)
     if init is config and "optimizer" not in init and len(init) == 1:
         section, optimizer_at, init = init, at, {}
@@ -151,7 +156,7 @@ def read_trainer(
         raise Keys(init, at).missing("optimizer")
     else:
         section, optimizer_at = init["optimizer"], (*at, "optimizer")
-    for key in init.keys() - TRAINER_KEYS:  # The others are the trainer's business.
+    for key in init.keys() - TRAINER_KEYS:  # The other keys do not concern the optimizer.
         if difflib.get_close_matches(lower(key), TRAINER_KEYS[1:3], cutoff=0.8):
             raise error_at((*at, key), f"is an unknown key. {suggestion(str(key), TRAINER_KEYS)}")
 
@@ -166,9 +171,9 @@ def read_trainer(
             _warn_misplaced(outer, at[:depth], skip=(str(inner),))
         outer = outer[inner]
 
-    spelt, arguments = only_key(section, optimizer_at, "AdamW")
-    name = parse(Annotated[str, one_of(*optimizer_names())], spelt, optimizer_at)
-    keys = Keys(arguments, (*optimizer_at, spelt))
+    written, arguments = only_key(section, optimizer_at, "AdamW")
+    name = parse(Annotated[str, one_of(*optimizer_names())], written, optimizer_at)
+    keys = Keys(arguments, (*optimizer_at, written))
     if "lr" in keys and "learning_rate" in keys:
         raise error_at((*keys.at, "lr"), "is given twice, also as 'learning_rate'. Keep one")
     blank = [key for key in ("lr", "learning_rate") if keys.is_blank(key)]
@@ -222,7 +227,7 @@ def _check_blank_rate(setup: Setup, blank: list[str]) -> None:
 def _warn_misplaced(
     section: Mapping[str, Any], at: KeyPath, but: tuple[str, ...] = (), skip: Collection[str] = ()
 ) -> None:
-    """Warns of keys that are misspelt or read only elsewhere, but not inside those in `skip`."""
+    """Warns about misspelled or misplaced keys. It does not look inside the keys in `skip`."""
     others = {}
     for key, value in section.items():
         if value is None or lower(key) in (*but, *skip):
@@ -231,7 +236,7 @@ def _warn_misplaced(
             warn_unused((*at, key), but)
         else:
             others[key] = value
-    warn_passed_over(others, at)
+    warn_unread_settings(others, at)
 
 
 def _with_optimizer(
@@ -241,7 +246,7 @@ def _with_optimizer(
     aliases = dict(_FLAT_ALIASES) if flat else {}
     if name != "Adafactor":  # Only its eps is a pair.
         aliases.pop("eps", None)
-    optimizer = take_arguments(entry, keys, aliases, but=_OURS)
+    optimizer = take_arguments(entry, keys, aliases, but=_NOT_FROM_KEYS)
     default = 0.1 if entry.default("lr") is inspect.Parameter.empty else entry.default("lr")
     optimizer.values["lr"] = default if lr is None else lr
     optimizer.build()
@@ -263,8 +268,8 @@ def read_scales(
         elif flat:
             warn_unused(at, known)
         else:
-            way_out = "A model's own types go in layer_types={name: globs}"
-            raise error_at(at, f"is an unknown layer type. {suggestion(key, known)} {way_out}")
+            remedy = "A model's own types go in layer_types={name: globs}"
+            raise error_at(at, f"is an unknown layer type. {suggestion(key, known)} {remedy}")
     return {
         name: (factor, names.layer_globs(name, known[name])) for name, factor in factors.items()
     }

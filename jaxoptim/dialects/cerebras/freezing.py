@@ -10,14 +10,14 @@ from jaxoptim.dialects.schema import KeyPath, error_at, require_fact
 from jaxoptim.recipe.group import Group
 
 _WEIGHTS = ("weight", "kernel", "scale", "embedding")
-# "$" ends a glob, so that Flax's name for a weight is not taken for a module such as `embeddings`.
+# "$" ends a glob, so that Flax's weight name `embedding` does not match a module `embeddings`.
 _FLAX_LEAVES = [f".{leaf}$" for leaf in _WEIGHTS[1:]]
 _PART = re.compile(
     r"\((?:\?:)?(?P<choice>[^()?]*)\)|(?P<set>\[\^?[\w-]+\])"
     r"|(?P<special>(?:\\?\.|\.\*)weight\b|\.[*+]|\\d\+?|\\\.(?=[\d\[(]|\\d)|\.)"
     r"|(?P<plain>(?!\bweight\b)[\w/-]|\\[._/-])"  # Any other `weight` needs the real names.
 )
-# For each part: one glob that covers it, and the globs that it stands for exactly.
+# For each part of a regex: one glob that matches at least as much, and globs that match it exactly.
 _SPECIAL = {
     ".": ("?", ["?"]),
     ".*": ("*", ["*"]),
@@ -28,14 +28,14 @@ _SPECIAL = {
     **dict.fromkeys((".weight", r"\.weight"), (".*", [".weight", *_FLAX_LEAVES])),
     ".*weight": ("*", ["*weight", *(f"*{leaf}" for leaf in _FLAX_LEAVES)]),
 }
-_MOST_GLOBS = 1000
+_MAX_GLOBS = 1000
 
 
 def frozen_group(patterns: Sequence[str], names: Collection[str] | None, at: KeyPath) -> Group:
-    """The group of the frozen parameters. Its last list of globs names exactly those.
+    """The group of the frozen parameters. Its last list of globs matches exactly these.
 
-    Without the parameters' `names`, the patterns are turned into globs. Either way, a pattern that
-    matches nothing is an error, as in Cerebras.
+    If `names` is None, the patterns are converted to globs. In both cases, a pattern that matches
+    nothing is an error, as in Cerebras.
     """
     covering: list[str] = []
     exact: list[str] = []
@@ -50,7 +50,7 @@ def frozen_group(patterns: Sequence[str], names: Collection[str] | None, at: Key
                 cover, globs = require_fact(_as_globs(choice), "params", (*at, index))
                 covering.append(cover)
                 exact += globs
-        elif matches := [name for name in names if any(map(compiled.search, _spellings(name)))]:
+        elif matches := [name for name in names if any(map(compiled.search, _name_variants(name)))]:
             # Linen's variables have one level more than the parameters that are trained.
             exact += [escape(n) for name in matches for n in (name, name.removeprefix("params."))]
         else:
@@ -61,8 +61,8 @@ def frozen_group(patterns: Sequence[str], names: Collection[str] | None, at: Key
     return Group("frozen", None, params=globs, optional=True)
 
 
-def _spellings(name: str) -> list[str]:
-    """The names of a parameter and of its module, also as torch would write them."""
+def _name_variants(name: str) -> list[str]:
+    """The names of a parameter and of its module, in Flax's style and in torch's."""
     module, _, leaf = name.removeprefix("params.").rpartition(".")
     modules = [module, re.sub(r"_(?=\d+(\.|$))", ".", module)]
     leaves = [leaf, "weight"] if leaf in _WEIGHTS else [leaf]
@@ -70,7 +70,7 @@ def _spellings(name: str) -> list[str]:
 
 
 def _as_globs(pattern: str) -> tuple[str, list[str]] | None:
-    """A glob that covers `pattern`, and the globs that match the same names, if there are any."""
+    """A glob that covers `pattern`, and globs that match it exactly. None if there are none."""
     start = "" if pattern.startswith("^") else "*"
     ends = ["", *(f".{leaf}" for leaf in (*_WEIGHTS, "bias"))] if pattern.endswith("$") else ["*"]
     if (inner := _parts_as_globs(pattern.removeprefix("^").removesuffix("$"))) is None:
@@ -99,6 +99,6 @@ def _parts_as_globs(pattern: str) -> tuple[str, list[str]] | None:
             exact = [wide]
         cover, position = cover + wide, part.end()
         globs = [start + end for start in globs for end in exact]
-        if len(globs) > _MOST_GLOBS:
+        if len(globs) > _MAX_GLOBS:
             return None
     return cover, globs

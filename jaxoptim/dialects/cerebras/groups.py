@@ -12,11 +12,11 @@ from jaxoptim.dialects.schema import error_at, spell
 from jaxoptim.recipe.group import Group
 from jaxoptim.schedules import scaled
 
-_MOST_GROUPS = 1000
+_MAX_GROUPS = 1000
 
 
 class Part(NamedTuple):
-    """The parameters that match every list of globs in `clauses`, and what they get."""
+    """The parameters that match every list of globs in `clauses`, and their value of a setting."""
 
     name: str
     clauses: tuple[tuple[str, ...], ...]
@@ -29,7 +29,7 @@ def _none_of(globs: Iterable[str]) -> tuple[tuple[str, ...], ...]:
 
 
 def by_exemption(decay: Any, exempt: tuple[str, ...]) -> list[Part]:
-    """The parameters that decay, and those that do not."""
+    """The parameters with weight decay, and those without."""
     return [Part("decay", _none_of(exempt), decay), Part("no_decay", (exempt,), 0.0)]
 
 
@@ -43,12 +43,12 @@ def by_scale(scales: Mapping[str, tuple[float, tuple[str, ...]]]) -> list[Part]:
 
 
 def _by_scheduler(setup: Setup, of_decay: bool, rest: list[Part]) -> list[Part]:
-    """A part for each scheduler. What none drives is split as `rest` is."""
+    """A part for each scheduler. Parameters without a scheduler are split as in `rest`."""
     drivers = [scheduler for scheduler in setup.schedulers if scheduler.of_decay == of_decay]
     for first, second in itertools.combinations(drivers, 2):
         if first.tags is None or second.tags is None or set(first.tags) & set(second.tags):
-            way_out = "Put them in a Sequential, or give each its own param_group_tags"
-            raise error_at(second.at, f"drives parameters that {spell(first.at)} does. {way_out}")
+            remedy = "Put them in a Sequential, or give each its own param_group_tags"
+            raise error_at(second.at, f"drives parameters that {spell(first.at)} does. {remedy}")
     parts: list[Part] = []
     driven: list[str] = []
     left: tuple[tuple[str, ...], ...] = ()
@@ -73,11 +73,11 @@ def _by_scheduler(setup: Setup, of_decay: bool, rest: list[Part]) -> list[Part]:
 
 
 def make_groups(setup: Setup, exempt: tuple[str, ...], frozen: Group | None) -> list[Group]:
-    """A group for each combination of a rate, a decay and a factor. Some may stay empty."""
+    """A group for each combination of learning rate, weight decay and factor. Some may be empty."""
     name, arguments = setup.optimizer.entry.name, setup.optimizer.values
     of_decay = sum(scheduler.of_decay for scheduler in setup.schedulers)
-    if (len(setup.schedulers) - of_decay + 1) * (of_decay + 1) > _MOST_GROUPS:
-        complaint = f"would make more than {_MOST_GROUPS:,} groups. Let tags share schedulers"
+    if (len(setup.schedulers) - of_decay + 1) * (of_decay + 1) > _MAX_GROUPS:
+        complaint = f"would make more than {_MAX_GROUPS:,} groups. Let tags share schedulers"
         raise error_at(setup.schedulers[-1].at[:-2], complaint)
     decay = arguments.get("weight_decay")
     undriven = [Part("", (), decay)]
@@ -114,16 +114,16 @@ def make_group(
     values: Mapping[str, Any],
     factor: float,
 ) -> Group:
-    """The group that has `values`, which may be schedulers, in place of the optimizer's own."""
+    """A group in which `values`, which may be schedulers, override the optimizer's arguments."""
     entry, arguments = setup.optimizer.entry, dict(setup.optimizer.values)
     name = entry.name
     if isinstance(values.get("lr"), Scheduler) and "initial_lr" in entry.spelling:
         arguments["initial_lr"] = arguments["lr"]
     if isinstance(decay := values.get("weight_decay"), Scheduler):
         if name == "Rprop" or (name == "Adam" and arguments.get("weight_decay")):
-            way_out = "Use AdamW, or leave out one of the two"
+            remedy = "Use AdamW, or leave out one of the two"
             what = "has no weight decay" if name == "Rprop" else "has an L2 weight_decay already"
-            raise error_at(decay.at, f"cannot drive {name}, which {what}. {way_out}")
+            raise error_at(decay.at, f"cannot drive {name}, which {what}. {remedy}")
         setup.quirks += [quirk.DECAYS_EXEMPT, *([quirk.ADAM_DECOUPLED] if name == "Adam" else [])]
         name = "AdamW" if name == "Adam" else name
     for key, value in values.items():

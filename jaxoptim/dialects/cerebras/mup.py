@@ -21,10 +21,10 @@ def mup_factors(model: Mapping[str, Any], at: KeyPath, quirks: list[str]) -> dic
             base, width = (parse(Positive, model[k], (*at, k)) for k in (key, dimension))
             ratios[dimension] = base / width
         else:
-            way_out = f"Add {dimension} beside it, or put" if dimension in _DIMENSIONS else "Put"
+            remedy = f"Add {dimension} beside it, or put" if dimension in _DIMENSIONS else "Put"
             consequence = (
                 "the muP factor is unknown, so the learning rates of the layers that it scales "
-                f"are wrong. {way_out} the factors in adjust_learning_rate"
+                f"are wrong. {remedy} the factors in adjust_learning_rate"
             )
             quirks.append(warn_differs((*at, key), consequence))
     factors = _gpt_or_bert(ratios, str(model.get("name") or "").lower())
@@ -37,26 +37,26 @@ def mup_factors(model: Mapping[str, Any], at: KeyPath, quirks: list[str]) -> dic
 def _gpt_or_bert(ratios: Mapping[str, float], name: str) -> dict[str, float]:
     is_encoder = "bert" in name or "esm" in name
     factors: dict[str, float] = {}
-    # Older configs do not name their model, but the names of its parameters show which it is.
-    for stack in ["encoder"] if is_encoder else ["decoder"] if name else ["encoder", "decoder"]:
+    # Older configs do not name their model. Use both halves; only one will match any parameters.
+    for half in ["encoder"] if is_encoder else ["decoder"] if name else ["encoder", "decoder"]:
         if "hidden_size" in ratios:
-            types = [f"{stack}_attention", f"{stack}_input_ffn"]
-            types += ["pooler"] if stack == "encoder" else []
+            types = [f"{half}_attention", f"{half}_input_ffn"]
+            types += ["pooler"] if half == "encoder" else []
             factors |= dict.fromkeys(types, ratios["hidden_size"])
         if "filter_size" in ratios:
-            factors[f"{stack}_output_ffn"] = ratios["filter_size"]
+            factors[f"{half}_output_ffn"] = ratios["filter_size"]
     return factors
 
 
 def _t5(ratios: Mapping[str, float]) -> dict[str, float]:
-    factors, in_stack = {}, {}
+    factors, in_half = {}, {}
     if width := ratios.get("d_model"):
         factors = dict.fromkeys(["embedding", "lm_head"], width**0.5)
-        in_stack["input_ffn"] = width
-        in_stack["qkv_projection"] = width if "d_kv" in ratios else width**0.5
-        in_stack["output_projection"] = ratios.get("d_kv", width**0.5)
+        in_half["input_ffn"] = width
+        in_half["qkv_projection"] = width if "d_kv" in ratios else width**0.5
+        in_half["output_projection"] = ratios.get("d_kv", width**0.5)
     if "d_ff" in ratios:
-        in_stack["output_ffn"] = ratios["d_ff"]
-    for stack in "encoder", "decoder":
-        factors |= {f"{stack}_{kind}": factor for kind, factor in in_stack.items()}
+        in_half["output_ffn"] = ratios["d_ff"]
+    for half in "encoder", "decoder":
+        factors |= {f"{half}_{kind}": factor for kind, factor in in_half.items()}
     return factors

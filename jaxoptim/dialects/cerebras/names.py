@@ -1,11 +1,11 @@
-"""Cerebras' rules about parameter names, as globs that also fit Flax's names."""
+"""Cerebras' rules about parameter names, as globs that also match Flax's names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxoptim.core.globs import escape
 
-# Cerebras looks at a module's type. A config has none, so these are the usual names of norms.
+# Cerebras detects a norm by its module's type. A config has no types, so use the usual names.
 _NORMS = (
     "*[Nn]orm[!a]*weight",
     "*[Nn]ormaliz*.weight",
@@ -17,7 +17,7 @@ FLAT_LAYER_TYPES = {
     "embedding": ("*embedding*weight*", "*weight*embedding*"),
     "decoder_kernel": ("*linear*weight*", "*dense*weight*", "*weight*linear*", "*weight*dense*"),
 }
-# Model Zoo's models define all but the first two. These are the patterns of its GPT, BERT, T5.
+# Model Zoo's models define all except the first two. These patterns are from GPT, BERT and T5.
 TRAINER_LAYER_TYPES = {
     "embedding": ("*embedding*weight",),
     "decoder_kernel": (
@@ -30,8 +30,8 @@ TRAINER_LAYER_TYPES = {
     "pooler": ("*pooler*weight",),
     "lm_head": ("*lm_head*weight",),
     **{
-        f"{stack}_{kind}": tuple(f"*{stack}*{pattern}" for pattern in patterns)
-        for stack in ("encoder", "decoder")
+        f"{half}_{kind}": tuple(f"*{half}*{pattern}" for pattern in patterns)
+        for half in ("encoder", "decoder")
         for kind, patterns in {
             "input_ffn": ("ffn.ffn.[!1]*weight", "ffn.ffn.[!1]*expert_weights"),
             "output_ffn": ("ffn.ffn.1*weight", "ffn.ffn.1*expert_weights"),
@@ -72,7 +72,7 @@ def tag_globs(patterns: Sequence[str]) -> tuple[str, ...]:
 
 
 def exempt_globs(norms: Sequence[str] | None) -> tuple[str, ...]:
-    """The parameters without decay: any name that holds "bias", or the name of a norm module."""
+    """Globs for the parameters without weight decay: names that contain "bias" or a norm's name."""
     return ("*bias*", *(_NORMS if norms is None else (f"*{escape(norm)}*" for norm in norms)))
 
 
@@ -84,12 +84,12 @@ def norms_among(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
         elementwise = len(shape) == 1 or shape == shapes.get(f"{module}.bias")
         if leaf == "scale" or (leaf == "weight" and elementwise):
             gains[module] = leaf, shape
-    for name, shape in shapes.items():  # A norm holds no other module, and no matrix of its own.
+    for name, shape in shapes.items():  # A norm has no submodule and no matrix.
         module, dot, _ = name.rpartition(".")
         if module in gains and len(shape) > 1 and shape != gains[module][1]:
             del gains[module]
         while dot:
             module, dot, _ = module.rpartition(".")
             gains.pop(module, None)
-    # Linen's variables have a level more than the parameters that are trained.
+    # Linen's variables have one more level than the trained parameters.
     return [module.removeprefix("params.") or leaf for module, (leaf, _) in gains.items()]

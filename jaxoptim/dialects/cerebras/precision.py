@@ -45,7 +45,7 @@ class Precision(Section):
     def settings(self, at: KeyPath, flat: bool, quirks: list[str]) -> dict[str, Any]:
         """The fields of a `Recipe` that this section sets."""
         if self.max_gradient_norm and self.max_gradient_value:
-            complaint = "cannot go with max_gradient_norm: Cerebras clips one way. Keep one"
+            complaint = "cannot be combined with max_gradient_norm in Cerebras. Keep one"
             raise error_at((*at, "max_gradient_value"), complaint)
         clipping = {"max_norm": self.max_gradient_norm, "clip_value": self.max_gradient_value}
         factor: Any = self.loss_scaling_factor

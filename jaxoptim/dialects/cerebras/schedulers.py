@@ -27,16 +27,16 @@ _Several = Annotated[list[Any], Field(min_length=1)]
 
 
 class Scheduler(NamedTuple):
-    """A scheduler of a config.
+    """One scheduler of a config.
 
     Attributes:
         schedule: Its values.
-        at: Its path.
-        of_decay: Whether it drives the weight decay rather than the rate.
+        at: Its path in the config.
+        of_decay: Whether it controls the weight decay instead of the learning rate.
         scaled: Whether `adjust_learning_rate` multiplies it.
-        tags: The tags of the parameters that it drives, or None for all. None among them stands
-            for the parameters without a tag.
-        length: How long it lasts in a sequence, if it says.
+        tags: The tags of the parameters that it applies to, or None for all parameters. A None in
+            the list means the parameters without a tag.
+        length: Its number of steps in a sequence, if the config gives one.
     """
 
     schedule: Schedule
@@ -48,7 +48,7 @@ class Scheduler(NamedTuple):
 
 
 def read_flat(learning_rate: Any, at: KeyPath, quirks: list[str]) -> Scheduler:
-    """The old form: `{scheduler: Linear, ...}`, or a list of such phases."""
+    """Reads the old form: `{scheduler: Linear, ...}`, or a list of such phases."""
     if isinstance(learning_rate, Mapping):
         phases = [Keys(learning_rate, at)]
     else:
@@ -81,7 +81,7 @@ def _main_scheduler(keys: Keys) -> str | None:
 
 
 def read_trainer(section: Any, at: KeyPath, quirks: list[str]) -> Scheduler:
-    """The new form: `{LinearLR: {...}}`, where schedulers may hold others."""
+    """Reads the new form: `{LinearLR: {...}}`. Schedulers may be nested."""
     name, arguments = only_key(section, at, "LinearLR")
     keys = Keys(arguments, (*at, name))
     entry = _find(name, at, flat=False)
@@ -104,8 +104,8 @@ def _find(name: str, at: KeyPath, flat: bool) -> Entry:
             for name, entry in entries.items()
             if not name.endswith("WD") and not name.startswith(_COMPOSITES)
         }
-    for spelt, entry in entries.items():
-        if name.strip().lower() in (spelt.lower(), entry.name.lower()):
+    for short_name, entry in entries.items():
+        if name.strip().lower() in (short_name.lower(), entry.name.lower()):
             return entry
     raise error_at(at, f"has the unknown scheduler {name!r:.80}. {suggestion(name[:80], entries)}")
 
@@ -138,7 +138,7 @@ def _composite(entry: Entry, keys: Keys, tags: Any, quirks: list[str]) -> Schedu
             complaint = f"cannot be part of {entry.name}: one drives the rate, and one the decay"
             raise error_at(part.at, complaint)
         if part.tags is not None and set(part.tags) != set(tags or ()):
-            complaint = f"should stand on the {entry.name} that holds this scheduler. Move it there"
+            complaint = f"should be on the {entry.name} that contains this scheduler. Move it there"
             raise error_at((*part.at, "param_group_tags"), complaint)
     schedules = [part.schedule for part in parts]
     if wraps_one:  # Each group's factor is applied when the groups are made.
@@ -159,7 +159,7 @@ def _milestones(parts: list[Scheduler], given: list[int] | None, at: KeyPath) ->
         if part.length is None:
             if given is not None:
                 return given
-            complaint = "is missing, and only the last scheduler of a sequence may go on for ever"
+            complaint = "is missing, and only the last scheduler of a sequence may have no length"
             raise error_at((*part.at, "total_iters"), f"{complaint}. Add it")
     derived = list(itertools.accumulate(part.length or 0 for part in parts[:-1]))
     if given not in (None, derived):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.cerebras.arguments import Keys
 from jaxoptim.dialects.cerebras.mup import mup_factors
-from jaxoptim.dialects.passed_over import warn_passed_over
 from jaxoptim.dialects.schema import Count, KeyPath, PositiveCount, parse, warn_differs
+from jaxoptim.dialects.unread_settings import warn_unread_settings
 from jaxoptim.transforms.accumulation import Accumulation
 
 _LORA = "all parameters train, where Cerebras trains only the LoRA adapters"
@@ -26,9 +26,9 @@ _CALLBACKS = {
     "lora": _LORA,
     "selectivegrad": _SELECTIVE,
     "weightcompression": _COMPRESSION,
-    "earlyexit": "the run goes on to its full length",
+    "earlyexit": "the run continues to its full length",
 }
-_ONLY_WATCHES = re.compile(
+_READ_ONLY_CALLBACKS = re.compile(
     "^(log|dump|save|load|keep|check|compute|count|debug|modelzoo|flop)"
     "|(flags|profiler|listener|notification|checker|metrics|harness)$"
 )
@@ -36,21 +36,21 @@ _TENSORFLOW_KEYS = {"tf_random_seed", "save_checkpoints_steps", "keep_checkpoint
 
 
 class Model(NamedTuple):
-    """What the model's section says about optimization."""
+    """The settings in the model's section that affect optimization."""
 
     at: KeyPath
     freeze: list[str]
     mup: dict[str, float]
     keys: Keys
-    """Its keys for the type of its norms and for its precision."""
+    """The keys for the type of the norms and for the precision."""
 
 
 def read_model(section: Any, at: KeyPath, quirks: list[str]) -> Model:
-    """Reads `freeze` and the muP settings, and warns of what else changes training."""
+    """Reads `freeze` and the muP settings, and warns about other keys that change training."""
     model = {str(k).lower(): v for k, v in section.items()} if isinstance(section, Mapping) else {}
     freeze = parse(list[str] | str, model.get("freeze") or [], (*at, "freeze"))
     mup = [key for key in model if key.startswith("mup_base_")]
-    warn_passed_over(model, at, but=("freeze", *mup, *warn_not_applied(model, at, quirks)))
+    warn_unread_settings(model, at, but=("freeze", *mup, *warn_not_applied(model, at, quirks)))
     wanted = ("norm_type", "use_rms_norm", "fp16_type", "use_bfloat16", "mixed_precision")
     return Model(
         at,
@@ -61,13 +61,13 @@ def read_model(section: Any, at: KeyPath, quirks: list[str]) -> Model:
 
 
 def warn_not_applied(section: Mapping[str, Any], at: KeyPath, quirks: list[str]) -> list[str]:
-    """Warns of the features in `section` that jaxoptim lacks, and returns their keys."""
+    """Warns about the features in `section` that are not supported, and returns their keys."""
     found = [key for key in _NOT_APPLIED if section.get(key)]
     quirks += [warn_differs((*at, key), _NOT_APPLIED[key]) for key in found]
     listed = section.get("callbacks")
     for index, callback in enumerate(listed if isinstance(listed, list) else [listed]):
         for name in callback if isinstance(callback, Mapping) else filter(None, [callback]):
-            if not _ONLY_WATCHES.search(lower := str(name)[:80].lower()):
+            if not _READ_ONLY_CALLBACKS.search(lower := str(name)[:80].lower()):
                 consequence = _CALLBACKS.get(
                     lower, "whatever this callback does to training is lost"
                 )
@@ -76,7 +76,7 @@ def warn_not_applied(section: Mapping[str, Any], at: KeyPath, quirks: list[str])
 
 
 def refuse_tensorflow(runconfig: Any) -> None:
-    """Model Zoo's old TensorFlow configs look like the flat form, but their optimizers differ."""
+    """Raises for Model Zoo's old TensorFlow configs. They look flat, but use other optimizers."""
     if isinstance(runconfig, Mapping) and "checkpoint_steps" not in runconfig:
         for key in sorted(_TENSORFLOW_KEYS & runconfig.keys()):
             raise ConfigError(

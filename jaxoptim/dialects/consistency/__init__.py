@@ -21,19 +21,19 @@ __all__ = ["GradientCheck", "get_optimizer", "grad_sanity_check", "translate"]
 def get_optimizer(
     opt: Any, shared: Any = None, **facts: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """consistency's `get_optimizer`.
+    """consistency's `get_optimizer`. It returns an optax transformation.
 
     Args:
         opt: The flags, as an argparse `Namespace`, a mapping or a path.
-        shared: An object or a mapping that holds `num_train_ex`, which the warm-up needs.
+        shared: An object or a mapping that has `num_train_ex`, which the warm-up needs.
         **facts: As for `translate`.
     """
     held = shared if isinstance(shared, Mapping) else getattr(shared, "__dict__", {})
     facts = {"num_train_ex": held.get("num_train_ex")} | facts
     if held.get("num_update"):
         consequence = (
-            "the warm-up starts at 0, because its position is in the optimizer's state. To go on "
-            "with a run, restore that state"
+            "the warm-up starts at 0, because its position is in the optimizer's state. To "
+            "continue a run, restore that state"
         )
         warn_differs(("shared", "num_update"), consequence)
     return Optimizer(*read_with(with_facts(translate, facts, "consistency"), opt).build())

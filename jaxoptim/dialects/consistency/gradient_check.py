@@ -1,4 +1,4 @@
-"""Finds the parameters whose gradients are missing or broken."""
+"""Finds the parameters whose gradients are missing or not finite."""
 
 import dataclasses
 import warnings
@@ -17,7 +17,7 @@ from jaxoptim.core.rows import Rows
 from jaxoptim.dialects.entry_points import shows_usage
 
 _USAGE = (
-    "JAX keeps gradients apart from the model and the optimizer, so call "
+    "JAX keeps gradients separate from the model and the optimizer, so call "
     "check = grad_sanity_check(grads, batch_size), and step with check.grads."
 )
 
@@ -25,12 +25,14 @@ _USAGE = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GradientCheck:
-    """What `grad_sanity_check` found. A jitted step can return it; only reading the names syncs.
+    """The result of `grad_sanity_check`.
+
+    A jitted step can return it. Only `missing` and `nonfinite` wait for the device.
 
     Attributes:
         grads: The gradients, divided by the batch size if one was given.
-        present: Whether each parameter, by name, got a gradient other than None or all zeros.
-        finite: Whether each gradient, by name, is free of NaN and infinity.
+        present: For each parameter name, whether its gradient is neither None nor all zeros.
+        finite: For each parameter name, whether its gradient has no NaN and no infinity.
     """
 
     grads: Tree
@@ -50,13 +52,14 @@ class GradientCheck:
 
 @shows_usage(_USAGE)
 def grad_sanity_check(grads: Tree, batch_size: Any = None) -> GradientCheck:
-    """consistency's `grad_sanity_check`. Outside `jax.jit` it also warns with the names.
+    """consistency's `grad_sanity_check`: finds missing and non-finite gradients.
 
-    JAX gives zeros where torch leaves `grad` None, so a gradient of all zeros counts as missing.
+    Outside `jax.jit`, it also gives a warning with their names. Where `grad` is None in torch, JAX
+    returns zeros, so a gradient of all zeros counts as missing.
 
     Args:
         grads: A tree of gradients. Leaves may be `Rows` or None.
-        batch_size: What to divide them by, if the loss was summed and the mean is wanted.
+        batch_size: A number to divide the gradients by, to turn a summed loss into a mean.
     """
     if isinstance(grads, optax.GradientTransformation):
         raise ConfigError(f"grad_sanity_check got an optimizer. {_USAGE}")

@@ -1,4 +1,4 @@
-"""From consistency's flags to a recipe."""
+"""Translates consistency's flags into a recipe."""
 
 import dataclasses
 import difflib
@@ -37,12 +37,17 @@ from jaxoptim.schedules.warmups import warmup_linear_flat
 from jaxoptim.transforms.accumulation import Accumulation
 from jaxoptim.transforms.loss_scale import LossScale
 
-_STOCK = {"adagrad": "Adagrad", "adam": "Adam", "adamax": "Adamax", "adadelta": "Adadelta"}
+_TORCH_OPTIMIZERS = {
+    "adagrad": "Adagrad",
+    "adam": "Adam",
+    "adamax": "Adamax",
+    "adadelta": "Adadelta",
+}
 _FUSED = ("adam_fp16", "adam_fp16_shared")
 _BERT = ("bert.*", "*.bert.*")
 _GUESSED_BATCH = 40
 _BERT_WARMUP = ("warmup", "t_total", "schedule")
-_SLIPS = {"lr": "learning_rate", "optimizer": "optim", "optimizer_type": "optim"}
+_WRONG_NAMES = {"lr": "learning_rate", "optimizer": "optim", "optimizer_type": "optim"}
 # The flags of train.py that few other programs have.
 _OWN_FLAGS = {"warmup_perc", "acc_batch_size", "fix_bert", "bert_gpuid", "fwd_mode", "constrs"}
 _OTHER_FLAGS = """
@@ -62,7 +67,7 @@ def _split(betas: Any) -> Any:
 
 
 class _Flags(SharedSection):
-    optim: Annotated[str, one_of(*_STOCK, "adam_bert", *_FUSED)] = "adam_fp16"
+    optim: Annotated[str, one_of(*_TORCH_OPTIMIZERS, "adam_bert", *_FUSED)] = "adam_fp16"
     learning_rate: NonNegative = 1e-3
     clip: Real = 1.0
     adam_betas: Annotated[tuple[Beta, Beta], BeforeValidator(_split)] = (0.9, 0.999)
@@ -90,8 +95,9 @@ def detect(config: Mapping[str, Any]) -> bool:
         return True
     marks = [isinstance(optim, str), "learning_rate" in config and "clip" in config]
     marks.append("learning_rate" in config and "adam_betas" in config)
-    # Many programs have one of these, so then every other key must be a flag, or a slip for one.
-    others = (str(key)[:80].lower() for key in config.keys() - KEYS - _SLIPS.keys())
+    # Many programs have one of these. With only one, every other key must be a known flag or a
+    # misspelling of one.
+    others = (str(key)[:80].lower() for key in config.keys() - KEYS - _WRONG_NAMES.keys())
     return sum(marks) > 1 or (
         any(marks) and all(difflib.get_close_matches(key, KEYS, 1, 0.86) for key in others)
     )
@@ -106,18 +112,19 @@ def translate(
     total_steps: int | None = None,
     bert: str | Sequence[str] | None = None,
 ) -> Recipe:
-    """The recipe for consistency's flags. Those for the model and the data are passed over.
+    """Returns the recipe for consistency's flags. Flags for the model and the data are ignored.
 
     The warm-up of adam_fp16 needs one of `num_train_ex`, `total_steps` and `steps_per_epoch`.
 
     Args:
         config: The flags, by name.
-        num_train_ex: The examples in an epoch, from which consistency estimates its updates.
-        batch_size: The examples in a call of `update`. Given this, the optimizer gathers calls
-            until it has seen `acc_batch_size` examples.
-        steps_per_epoch: The calls of `update` in an epoch.
-        total_steps: The calls of `update` in the run.
-        bert: Globs for BERT's parameters, if they are not under a module called `bert`.
+        num_train_ex: The number of examples in an epoch. consistency estimates the number of
+            updates from it.
+        batch_size: The number of examples in one call of `update`. If you pass it, the optimizer
+            accumulates gradients until it has seen `acc_batch_size` examples.
+        steps_per_epoch: The number of calls of `update` in an epoch.
+        total_steps: The number of calls of `update` in the run.
+        bert: Globs for BERT's parameters, if they are not under a module named `bert`.
     """
     if config.get("optim") == "adamw_fp16":  # The nearest name, adam_fp16, is another optimizer.
         raise error_at(
@@ -126,10 +133,10 @@ def translate(
             "optimizer with jaxoptim.optimizer, as jaxoptim does not read this branch's flags",
         )
     flags = parse(_Flags, config)
-    for slip, flag in _SLIPS.items():
-        if slip in config and flag not in flags.model_fields_set:
-            raise error_at((slip,), f"is an unknown key. Did you mean {flag!r}?")
-    # At a lower likeness, max_batch_size would be taken for acc_batch_size.
+    for wrong, flag in _WRONG_NAMES.items():
+        if wrong in config and flag not in flags.model_fields_set:
+            raise error_at((wrong,), f"is an unknown key. Did you mean {flag!r}?")
+    # With a lower threshold, max_batch_size would count as a misspelling of acc_batch_size.
     read = _BERT_WARMUP if flags.optim == "adam_bert" else ()
     flags.refuse_misspellings((), likeness=0.86, but=read)
     examples = count_fact(num_train_ex, "num_train_ex") or flags.num_train_ex
@@ -139,8 +146,8 @@ def translate(
     every = max(math.ceil(flags.acc_batch_size / batch_size), 1) if batch_size else 1
     encoder = _BERT if bert is None else globs_fact(bert, "bert")
 
-    if flags.optim in _STOCK:
-        recipe = _stock(flags)
+    if flags.optim in _TORCH_OPTIMIZERS:
+        recipe = _torch_optimizer(flags)
     elif flags.optim == "adam_bert":
         recipe = _bert_adam(flags, calls and math.ceil(calls / every))
     else:
@@ -175,7 +182,7 @@ def _outside(group: Group, globs: tuple[str, ...]) -> Group:
     return dataclasses.replace(group, within=[*group.within, excluding(globs)])
 
 
-def _stock(flags: _Flags) -> Recipe:
+def _torch_optimizer(flags: _Flags) -> Recipe:
     arguments: dict[str, Any] = {"lr": flags.learning_rate}
     if flags.optim in ("adam", "adamax"):
         arguments["betas"] = flags.adam_betas
@@ -184,8 +191,8 @@ def _stock(flags: _Flags) -> Recipe:
     quirks = [quirk.ADAM] if flags.optim == "adam" else []
     if "weight_decay" in flags.model_fields_set and flags.weight_decay:
         quirks.append(quirk.NO_DECAY)
-    group = Group("all", _STOCK[flags.optim], arguments)
-    # Without a bound the norm is still measured, as consistency's step returns it.
+    group = Group("all", _TORCH_OPTIMIZERS[flags.optim], arguments)
+    # Measure the norm even without clipping, because consistency's step returns it.
     return Recipe([group], max_norm=flags.max_norm or math.inf, quirks=quirks)
 
 
@@ -207,14 +214,14 @@ def _bert_adam(flags: _Flags, updates: int | None) -> Recipe:
 
 
 def _updates(flags: _Flags, examples: int | None, counted: float | None) -> float | None:
-    """The run's length as the warm-up takes it, if there is a warm-up."""
+    """The number of updates that the warm-up assumes for the run, or None without a warm-up."""
     if not flags.warmup_perc:
         return None
     if examples is None:
         if counted is None:
             raise error_at(
                 ("warmup_perc",),
-                "is a share of the run's length, which only the run knows. Pass num_train_ex=, "
+                "is a fraction of the run's length, which only the run knows. Pass num_train_ex=, "
                 "steps_per_epoch= or total_steps=",
             )
         return counted

@@ -1,4 +1,4 @@
-"""The configs of Emmental and Bootleg. Their loop is `jaxoptim.learn`."""
+"""The configs of Emmental and Bootleg. `jaxoptim.learn` replaces their training loop."""
 
 from typing import NoReturn
 
@@ -12,14 +12,14 @@ __all__ = ["build_optimizer", "translate"]
 
 _READ = "recipe = jaxoptim.read_config(config), where config is a path, a mapping or parsed flags"
 _LEARN = "jaxoptim.learn(model, recipe, loss_fn, {name: loader}, {task: weight}, evaluate=...)"
-_IN_PLACE_OF = {
+_REPLACEMENTS = {
     **dict.fromkeys(("init", "Meta", "parse_args_to_config"), _READ),
     **dict.fromkeys(("EmmentalLearner", "EmmentalModel", "EmmentalTask"), f"{_READ}, and {_LEARN}"),
 }
 
 
 def __getattr__(name: str) -> NoReturn:
-    """Answers Emmental's own entry points with what replaces them."""
-    if name in _IN_PLACE_OF:
-        raise ConfigError(f"jaxoptim has no {name}. Use {_IN_PLACE_OF[name]}.")
+    """Explains what to use instead of Emmental's own entry points."""
+    if name in _REPLACEMENTS:
+        raise ConfigError(f"jaxoptim has no {name}. Use {_REPLACEMENTS[name]}.")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

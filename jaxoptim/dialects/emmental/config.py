@@ -65,7 +65,7 @@ def _task_scheduler(value: Any) -> Any:
 
 
 def _metrics(value: Any) -> Any:
-    """A flag spells the mapping as "name:mode,name:mode"."""
+    """Parses the flag's form of the mapping: "name:mode,name:mode"."""
     if not isinstance(value, str):
         return value
     pairs = (item.rpartition(":") for item in value.split(","))
@@ -152,7 +152,7 @@ class LearnerConfig(SharedSection):
 
 
 class WriterConfig(Section):
-    """Here a null writer means none, and not the default."""
+    """In this section, a null writer means no writer instead of the default."""
 
     model_config = ConfigDict(extra="allow")
 

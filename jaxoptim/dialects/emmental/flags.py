@@ -28,7 +28,7 @@ PLAIN = {
     for key in section.model_fields
     if not key.endswith("_config")
 }
-"""The flags that have the name of their key, each with that key's path."""
+"""The flags that have the same name as their config key, each with the path of that key."""
 
 # `adam_eps` is `adam_config.eps`, and `step_lr_scheduler_gamma` is `step_config.gamma`.
 _PREFIXES = {
@@ -39,7 +39,7 @@ _PREFIXES = {
 
 
 def path_of(flag: Any) -> KeyPath | None:
-    """Where a whole config holds the value of `flag`, or None if Emmental has no such flag."""
+    """The path of `flag` in a whole config, or None if Emmental has no such flag."""
     name = str(flag).lower()
     if name in PLAIN or name.endswith("_config"):
         return PLAIN.get(name)
@@ -48,7 +48,7 @@ def path_of(flag: Any) -> KeyPath | None:
 
 
 def by_section(flags: Mapping[str, Any]) -> dict[KeyPath, dict[str, Any]]:
-    """The keys of each of `SECTIONS`, from those of `flags` that are Emmental's."""
+    """Sorts Emmental's flags into `SECTIONS`, and ignores other flags."""
     sections: dict[KeyPath, dict[Any, Any]] = {path: {} for path in SECTIONS}
     for flag, value in flags.items():
         if (path := path_of(flag)) is None:

@@ -8,8 +8,8 @@ from typing import Any
 from jaxoptim.core.errors import suggestion
 from jaxoptim.dialects.emmental import config as schema
 from jaxoptim.dialects.emmental import flags
-from jaxoptim.dialects.passed_over import warn_passed_over
 from jaxoptim.dialects.schema import KeyPath, Section, error_at, parse, warn, warn_unused
+from jaxoptim.dialects.unread_settings import warn_unread_settings
 
 _FILE_KEYS = tuple(path[0] for path in flags.SECTIONS if len(path) == 1)
 _OWN_FILE_KEYS = {"learner_config", "meta_config", "logging_config"}
@@ -22,17 +22,17 @@ _OWN_FLAGS = {
 }
 _FROM_THE_PARSER = {"asgd_lambd", "r_prop_etas", "mixed_scheduler_fillup"}
 KEYS: set[Any] = {*flags.PLAIN, *_OPTIMIZER_KEYS, *_LEARNER_SECTIONS, *_FILE_KEYS}
-"""The top-level keys of all forms, apart from the flags of each optimizer and scheduler."""
+"""The top-level keys of all forms, except the flags of each optimizer and scheduler."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Sections:
-    """A config in the shape of a whole file.
+    """A config in any form, converted to the sections of a whole file.
 
     Attributes:
         logging: None if the config has no such section.
-        given: The path in a whole file of what the user gave, or None for flat flags.
-        root: Where the flat flags are.
+        given: The path that the user's config would have in a whole file, or None for flat flags.
+        root: The path of the flat flags.
         is_bootlegs: Whether Bootleg's parameter groups apply.
     """
 
@@ -46,7 +46,7 @@ class Sections:
     is_bootlegs: bool = False
 
     def at(self, *section: str) -> KeyPath:
-        """The path in the user's config of a section of a whole file."""
+        """Converts the path of a section in a whole file to its path in the user's config."""
         return self.root if self.given is None else section[len(self.given) :]
 
 
@@ -90,14 +90,14 @@ def _whole_file(config: Mapping[str, Any]) -> Sections:
     for key in sorted(_LEARNER_SECTIONS & others.keys()):
         raise error_at((key,), "has no effect here. Move it into learner_config")
     _refuse_misspellings(others, _OWN_FILE_KEYS - config.keys(), ())
-    warn_passed_over(others, ())
+    warn_unread_settings(others, ())
 
     def section(key: str) -> Any:
         given = config.get(key)
         parsed = parse(flags.SECTIONS[key,], {} if given is None else given, (key,))
         _warn_of_misspellings(parsed, (key,))
         if key != "logging_config":
-            warn_passed_over(parsed.model_extra, (key,))
+            warn_unread_settings(parsed.model_extra, (key,))
         return parsed
 
     learner = config.get("learner_config")
@@ -121,8 +121,8 @@ def _learner(given: Any, at: KeyPath) -> schema.LearnerConfig:
             if home[:1] == ("learner_config",):
                 raise error_at((*path, key), f"has no effect here. Move it into {home[-2]}")
         _refuse_misspellings(others, known.keys() - section.model_fields_set, path)
-        if name is None:  # Users keep settings of their own here.
-            warn_passed_over(others, path)
+        if name is None:  # Users may keep their own settings here.
+            warn_unread_settings(others, path)
         else:
             for key in others:
                 warn_unused((*path, key))
@@ -135,7 +135,7 @@ def _learner(given: Any, at: KeyPath) -> schema.LearnerConfig:
 
 
 def _is_flat(config: Mapping[str, Any]) -> bool:
-    """Whether there are flags that neither `learner_config` nor `optimizer_config` holds alone."""
+    """Whether `config` has flags that do not fit into `learner_config` or `optimizer_config`."""
     homes = {path[:-1] for key in config if (path := flags.path_of(key))}
     is_nested = any(str(key).endswith("_config") and key in KEYS for key in config)
     optimizes = any(home[:2] in (flags.OPTIMIZER, flags.SCHEDULER) for home in homes)
@@ -149,20 +149,20 @@ def _bootleg_file(config: Mapping[str, Any]) -> Sections:
     for flag in given:
         if flags.path_of(flag) is None:
             raise error_at((*at, flag), f"is an unknown key. {suggestion(flag, flags.PLAIN)}")
-    warn_passed_over(config, (), but=at)
+    warn_unread_settings(config, (), but=at)
     return _from_flags(given, at, is_bootlegs=True)
 
 
 def _bare_flags(config: Mapping[str, Any]) -> Sections:
-    """What Emmental's parser gives has every flag. Bootleg's section has only some."""
+    """Reads flat flags. Emmental's parser gives every flag, but Bootleg's section only some."""
     others = {key: value for key, value in config.items() if flags.path_of(key) is None}
     _refuse_misspellings(others, flags.PLAIN.keys() - config.keys(), ())
-    warn_passed_over(others, ())
+    warn_unread_settings(others, ())
     if is_bootlegs := not config.keys() >= _FROM_THE_PARSER:
         warn(
             "These flags are read as Bootleg's `emmental` section: the default optimizer is adamw, "
             "and biases and LayerNorm weights are not decayed. To confirm that, pass them as "
-            "{'emmental': flags}. For Emmental alone, put them into the sections of learner_config."
+            "{'emmental': flags}. For plain Emmental, put them into the sections of learner_config."
         )
     return _from_flags(config, (), is_bootlegs)
 
@@ -186,7 +186,7 @@ def _near(key: Any, known: Iterable[str]) -> str | None:
 
 def _refuse_misspellings(others: Mapping[str, Any], absent: Iterable[str], at: KeyPath) -> None:
     for key, value in others.items():
-        # The names of all sections end alike, which must not make them look near.
+        # All section names end in "_config". Ignore that ending, or they would all look similar.
         ending = "_config" if str(key).endswith("_config") else ""
         stems = {name.removesuffix(ending): name for name in absent}
         near = _near(str(key).removesuffix(ending), stems)
@@ -195,7 +195,7 @@ def _refuse_misspellings(others: Mapping[str, Any], absent: Iterable[str], at: K
 
 
 def _warn_of_misspellings(section: Section, at: KeyPath) -> None:
-    """Sections about logging may hold any other key, as they do in Emmental."""
+    """Only warns, because logging sections may have any other key, as in Emmental."""
     known = type(section).model_fields
     for key in section.model_extra or {}:
         if _near(key, known.keys() - section.model_fields_set):

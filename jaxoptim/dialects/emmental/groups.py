@@ -37,7 +37,7 @@ def user_groups(settings: Settings, params: Tree) -> list[UserGroup]:
     if callable(listed):
         model = require_fact(params, "params", at)
         model = nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model
-        # Stand-ins, since a parameter is recognized by identity and one array may serve twice.
+        # Use placeholders: a parameter is recognized by identity, and one array may appear twice.
         shapes = map_named(lambda _, x: jax.ShapeDtypeStruct(jnp.shape(x), x.dtype), model)
         names = {id(leaf): name for name, leaf in named_leaves(shapes).items()}
         listed = listed(shapes)
@@ -48,7 +48,7 @@ def user_groups(settings: Settings, params: Tree) -> list[UserGroup]:
 
 
 def _bootleg_groups(settings: Settings) -> list[UserGroup]:
-    """Bootleg's code makes these for every config."""
+    """The two groups that Bootleg's code makes for every config."""
     name, at = settings.optimizer.optimizer, settings.optimizer_at
     options = {"weight_decay": 0.0} if isinstance(name, str) and name not in WITHOUT_DECAY else {}
     return [

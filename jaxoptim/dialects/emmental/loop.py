@@ -1,4 +1,4 @@
-"""From an Emmental config to the settings of `jaxoptim.learn`."""
+"""Translates an Emmental config into the settings of `jaxoptim.learn`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,10 +11,10 @@ from jaxoptim.dialects.schema import parse, warn_differs
 from jaxoptim.recipe.loop import WEIGHTED_LOSS, Loop, TaskScheduler
 
 _RESUME = (
-    "learn goes on from where its Run stands. Read the checkpoint with bridges.load, and pass that "
-    "run in place of the recipe"
+    "learn continues from the step of its Run. Read the checkpoint with bridges.load, and pass "
+    "that run instead of the recipe"
 )
-_LENGTHS = "batches are used as they come. Pad and cut them in your loader"
+_LENGTHS = "batches are used unchanged. Pad and truncate them in your loader"
 _NOT_APPLIED = {
     "learner_config": {
         **dict.fromkeys(("optimizer_path", "scheduler_path"), _RESUME),
@@ -49,7 +49,7 @@ def loop_of(settings: Settings) -> Loop:
 
 
 def loop_quirks(settings: Settings) -> Iterator[str]:
-    """Warns of each key that changes training and is not applied, and gives the recipe's lines."""
+    """Warns about each key that changes training but is not applied, and yields the quirks."""
     sections, learner = settings.sections, settings.learner
     for name, consequences in _NOT_APPLIED.items():
         section = getattr(sections, name.removesuffix("_config"))
@@ -58,7 +58,7 @@ def loop_quirks(settings: Settings) -> Iterator[str]:
                 yield warn_differs((*sections.at(name), key), consequence)
     at = sections.at("learner_config")
     if learner.ignore_index is not None:
-        consequence = "every label counts. Return a mask beside the task's losses"
+        consequence = "every label counts. Return a mask with the task's losses"
         yield warn_differs((*at, "ignore_index"), consequence)
     if learner.fp16 and learner.fp16_opt_level == "O3":
         consequence = "learn computes in float16, but the weights keep their own dtype"
@@ -79,11 +79,11 @@ def _plateau_metric(settings: Settings) -> str | None:
     metric = parse(str, metric, (*settings.scheduler_at, "plateau_config", "metric"))
     if metric == UNLOGGED_METRIC:
         return WEIGHTED_LOSS
-    return _figure(metric, settings.learner.train_split)
+    return _metric_name(metric, settings.learner.train_split)
 
 
-def _figure(metric: str, train_splits: Sequence[str]) -> str:
-    """Our name for a training loss. Any other metric is what `evaluate` or `score` calls it."""
+def _metric_name(metric: str, train_splits: Sequence[str]) -> str:
+    """Translates the name of a training loss. Other metrics keep their names."""
     match metric.split("/"):
         case ["model", "all", "train", "loss"]:
             return WEIGHTED_LOSS
@@ -107,12 +107,12 @@ def _logs(logging: LoggingConfig, train_splits: Sequence[str]) -> dict[str, Any]
         "logs_per_checkpoint": config.checkpoint_freq,
         "runway": config.checkpoint_runway,
         "keep": None if config.checkpoint_all and not config.clear_intermediate_checkpoints else 1,
-        "best": [(_figure(metric, train_splits), mode) for metric, mode in metrics.items()],
+        "best": [(_metric_name(metric, train_splits), mode) for metric, mode in metrics.items()],
     }
 
 
 def _writer(sections: Sections) -> dict[str, Any]:
-    """Files are written only for a config that names a writer or a folder for them."""
+    """The writer's settings. Files are written only if the config names a writer or a folder."""
     config = (sections.logging or LoggingConfig()).writer_config
     if "writer" not in config.model_fields_set and "log_path" not in sections.meta.model_fields_set:
         return {}

@@ -1,4 +1,4 @@
-"""Emmental's step around an optimizer that the user supplies."""
+"""`build_optimizer`: Emmental's optimizer step, also around an optimizer from the user."""
 
 import dataclasses
 import functools
@@ -34,20 +34,23 @@ def build_optimizer(
     steps_per_epoch: int | None = None,
     total_steps: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """All that Emmental's learner does between a batch's gradients and the next batch.
+    """Builds a transformation that does what Emmental's learner does with a batch's gradients.
 
-    Beside a name, `optimizer_config.optimizer` may be your own optimizer, which gets the config's
-    warm-up, scheduler, clipping, accumulation and loss scale, but not `l2`:
+    `optimizer_config.optimizer` is usually a name, but it may also be your own optimizer:
 
-    - An optax transformation. The schedule multiplies the rate that it has.
-    - A function that takes `learning_rate`, such as `optax.lion`. It is called once a group, with
-      that group's options. A rate that a `functools.partial` binds comes before the config's.
+    - An optax transformation. The schedule multiplies its learning rate.
+    - A function that accepts `learning_rate`, such as `optax.lion`. It is called once for each
+      group, with that group's options. A learning rate that is bound with `functools.partial`
+      overrides the config's.
+
+    Your own optimizer gets the config's warm-up, scheduler, clipping, accumulation and loss scale.
+    It does not get `l2`.
 
     Args:
         config: A path or a mapping, as for `translate`.
         params: The parameters, if `optimizer_config.parameters` is a function of them.
-        steps_per_epoch: The batches in an epoch.
-        total_steps: The batches in the run, if neither `n_steps` nor the epochs give them.
+        steps_per_epoch: The number of batches in an epoch.
+        total_steps: The number of batches in the run, if the config does not determine it.
     """
     settings = read_with(lambda file: read_settings(file, steps_per_epoch, total_steps), config)
     if isinstance(settings.optimizer.optimizer, str):
@@ -63,14 +66,14 @@ def build_optimizer(
             raise error_at((*scheduler_at(settings), "cycle_momentum"), complaint)
         if callable(rate):
             tx = _Scheduled(stage_of(tx), scaled(rate, 1 / lr)).as_optax()
-        # The group only carries the names and the rate: `tx` takes the place of its optimizer.
+        # The group only provides the names and the rate. `tx` replaces its optimizer.
         groups.append(Group(group.name, "SGD", {"lr": rate}, group.params, optional=group.optional))
         transforms[group.name] = tx
     return Optimizer(*assemble(settings, groups).build(transforms))
 
 
 def _instance(settings: Settings, group: UserGroup) -> tuple[optax.GradientTransformation, float]:
-    """The user's optimizer for a group, and its rate, which counts as 1 if it is hidden."""
+    """The user's optimizer for a group, and its learning rate (1 if that is not visible)."""
     own, at = settings.optimizer.optimizer, (*settings.optimizer_at, "optimizer")
     if is_transformation(own):
         scheduler = settings.scheduler
@@ -97,7 +100,7 @@ def _instance(settings: Settings, group: UserGroup) -> tuple[optax.GradientTrans
 
 
 class ScheduledState(NamedTuple):
-    """The clock for the schedule around a user's own optimizer."""
+    """The step count of the schedule around a user's own optimizer."""
 
     count: jax.Array  # type: ignore[assignment]
     inner: Any
@@ -120,6 +123,8 @@ class _Scheduled(Stage):
         outer = extra.get("adjust_rate") or (lambda rate: rate)
         extra["adjust_rate"] = lambda rate: outer(factor * rate)
         updates, inner = self.inner.update(updates, state.inner, params, **extra)
-        ours = served_names(inner)
-        updates = map_named(lambda n, u: u if n in ours else (factor * u).astype(u.dtype), updates)
+        already_scaled = served_names(inner)
+        updates = map_named(
+            lambda n, u: u if n in already_scaled else (factor * u).astype(u.dtype), updates
+        )
         return updates, ScheduledState(jnp.asarray(optax.safe_increment(state.count)), inner)

@@ -1,4 +1,4 @@
-"""Emmental's warm-up and schedulers as closed forms over its count of batches."""
+"""Emmental's warm-up and schedulers, as closed forms of the number of batches."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ _PLATEAU_KEYS = ("mode", "factor", "patience", "threshold", "threshold_mode", "c
 
 
 class Rates(NamedTuple):
-    """A group's learning rate, and its momentum if the scheduler drives that too."""
+    """A group's learning rate, and its momentum if the scheduler also controls that."""
 
     lr: float | Schedule
     momentum: Schedule | None = None
@@ -68,7 +68,7 @@ def rates(settings: Settings, lr: float, index: int, n_groups: int) -> Rates:
 
 
 def plateau(settings: Settings) -> Plateau | None:
-    """The rule that reads a metric, if the config has one."""
+    """The plateau scheduler, if the config has one."""
     config, at = settings.scheduler, (*settings.scheduler_at, "plateau_config")
     if config.lr_scheduler != "plateau":
         return None
@@ -82,7 +82,7 @@ def plateau(settings: Settings) -> Plateau | None:
 
 
 def rate_quirks(settings: Settings, n_groups: int) -> Iterator[str]:
-    """The oddities of Emmental's schedules that this config meets."""
+    """The quirks of Emmental's schedules that affect this config."""
     config, warmup = settings.scheduler, settings.warmup_steps
     name = config.lr_scheduler
     if warmup and name in ("linear", "cyclic", "one_cycle"):
@@ -106,7 +106,7 @@ def scheduler_at(settings: Settings) -> KeyPath:
 
 
 def _scheduler(settings: Settings, lr: float, index: int, n_groups: int) -> Schedule:
-    """The main scheduler, by the number of times that it has been stepped."""
+    """The main scheduler, as a function of the number of times that it has been stepped."""
     name, chosen_at = settings.scheduler.lr_scheduler, (*settings.scheduler_at, "lr_scheduler")
     if callable(name):
         with located(*chosen_at):
@@ -131,7 +131,7 @@ def _scheduler(settings: Settings, lr: float, index: int, n_groups: int) -> Sche
     with located(*scheduler_at(settings)):
         schedule = by_name.schedule(torch_name, **arguments)
     if isinstance(schedule, MultiStep) and settings.warmup_steps:
-        # The cut at milestone 0 falls on the rate from before the warm-up, which replaces it.
+        # The warm-up overwrites the rate, so a milestone at step 0 has no effect.
         return MultiStep(lr, [step for step in schedule.milestones if step], schedule.gamma)
     return schedule
 

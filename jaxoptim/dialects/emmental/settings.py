@@ -40,7 +40,7 @@ class Settings:
         return self.learner.lr_scheduler_config
 
     def length(self, needed_by: KeyPath) -> int:
-        """The batches in the run."""
+        """The number of batches in the run."""
         if self.total_steps is None:
             raise error_at(
                 needed_by,
@@ -51,7 +51,7 @@ class Settings:
 
     @property
     def warmup_steps(self) -> int:
-        """The batches of warm-up."""
+        """The length of the warm-up, in batches."""
         config, at = self.scheduler, self.scheduler_at
         if not config.warmup_steps:
             share = config.warmup_percentage
@@ -59,11 +59,11 @@ class Settings:
         if steps := int(config.warmup_steps * self._batches_in("warmup_unit")):
             return steps
         complaint = f"should be at least one batch, but is {config.warmup_steps}"
-        raise error_at((*at, "warmup_steps"), f"{complaint}. For a share, use warmup_percentage")
+        raise error_at((*at, "warmup_steps"), f"{complaint}. For a fraction, use warmup_percentage")
 
     @property
     def period(self) -> int:
-        """The batches between two steps of the scheduler."""
+        """The number of batches between two steps of the scheduler."""
         if self.scheduler.lr_scheduler is None:
             return 1
         return self.scheduler.lr_scheduler_step_freq * self._batches_in("lr_scheduler_step_unit")

@@ -1,4 +1,4 @@
-"""From an Emmental config to a recipe."""
+"""Translates an Emmental config into a recipe."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -28,13 +28,13 @@ def translate(
     total_steps: int | None = None,
     params: Tree = None,
 ) -> Recipe:
-    """The recipe for a config of Emmental's, or of Bootleg's.
+    """Returns the recipe for an Emmental or Bootleg config.
 
     Args:
-        config: A whole config, its `learner_config`, that one's `optimizer_config`, or Emmental's
-            flags in one flat mapping. What it leaves out has Emmental's default.
-        steps_per_epoch: The batches in an epoch.
-        total_steps: The batches in the run, if neither `n_steps` nor the epochs give them.
+        config: A whole config, its `learner_config`, its `optimizer_config`, or Emmental's flags in
+            one flat mapping. Missing keys get Emmental's defaults.
+        steps_per_epoch: The number of batches in an epoch.
+        total_steps: The number of batches in the run, if the config does not determine it.
         params: The parameters, if `optimizer_config.parameters` is a function of them.
     """
     return recipe_of(read_settings(config, steps_per_epoch, total_steps), params)

@@ -22,17 +22,17 @@ __all__ = ["build_optimizer", "compute_lr", "translate"]
 def build_optimizer(
     model: Any, optimizer_config: Any, emb_optimizer_config: Any = None, **facts: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """recap's `build_optimizer`. The schedules are inside, so there is no scheduler to step.
+    """recap's `build_optimizer`. It returns an optax transformation that includes the schedules.
 
-    recap's own `optimizer, scheduler = build_optimizer(...)` works too. The first is the
-    transformation, and the `step()` of the second does nothing.
+    recap's form `optimizer, scheduler = build_optimizer(...)` also works. `optimizer` is then the
+    transformation, and `scheduler.step()` does nothing.
 
     Args:
-        model: The parameters, or an `nnx.Module`. Only their names are read, so that a parameter
-            in two tasks, a task without parameters or a group without a rate fails here.
-        optimizer_config: A path, a mapping or recap's own config object: the whole config, its
-            `optimizer` section, or TwHIN's `model` section.
-        emb_optimizer_config: `model.large_embeddings.optimizer`, if the config lacks it.
+        model: The parameters, or an `nnx.Module`. They are used only to detect errors early: a
+            parameter in two tasks, a task without parameters, or a group without a learning rate.
+        optimizer_config: A path, a mapping or recap's own config object. It may be the whole
+            config, its `optimizer` section, or TwHIN's `model` section.
+        emb_optimizer_config: `model.large_embeddings.optimizer`, if the config does not have it.
         **facts: As for `translate`.
     """
     facts |= load_config({"emb_optimizer_config": emb_optimizer_config})
@@ -46,6 +46,9 @@ def build_optimizer(
 
 @shows_usage("Call compute_lr(lr_config, step).")
 def compute_lr(lr_config: Any, step: Any) -> Any:
-    """recap's `compute_lr`: a rate such as `{"constant": 1e-3}` at a step, which may be traced."""
+    """recap's `compute_lr`: evaluates a config such as `{"constant": 1e-3}` at a step.
+
+    The step may be traced.
+    """
     [rate], at = load_config({"lr_config": lr_config}).values(), ("lr_config",)
     return parse(LearningRate, rate, at).schedule(at)(step)

@@ -1,4 +1,4 @@
-"""The keys of a recap config that bear on optimization."""
+"""The keys of a recap config that affect optimization."""
 
 import re
 from collections.abc import Mapping
@@ -71,7 +71,7 @@ class LearningRate(_Choice):
             return _KINDS[self.chosen](**dict(getattr(self, self.chosen)))
 
     def argument(self, at: KeyPath) -> float | Schedule:
-        """The rate as an optimizer takes it."""
+        """The learning rate as an optimizer's argument: a number or a schedule."""
         return self.schedule(at) if self.constant is None else self.constant
 
 
@@ -126,7 +126,7 @@ class _RowWiseAdagrad(NullableSection):
 
 
 class TableOptimizer(GenericOptimizer):
-    """The optimizer of embedding tables. If it names none, it is SGD."""
+    """The optimizer of embedding tables. The default is SGD."""
 
     choices = (*GenericOptimizer.choices, "rowwise_adagrad")
     may_choose_none = True

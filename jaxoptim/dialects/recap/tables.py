@@ -17,14 +17,15 @@ _OPTIMIZERS = {
     "adagrad": ("Adagrad", "torch"),
     "rowwise_adagrad": ("RowWiseAdagrad", "torchrec"),
 }
-# Its square is the least that float32 holds, so it is lost beside any gradient that can be squared.
+# Its square is about the smallest float32, so it is negligible for any gradient that can be
+# squared.
 _NEGLIGIBLE_EPS = 1e-19
 
 
 def group_for(
     name: str, config: GenericOptimizer, at: KeyPath, quirks: list[str], **options: Any
 ) -> Group:
-    """The group that the generic optimizer config, or a table's, describes."""
+    """The group that a generic optimizer config, or a table's optimizer config, describes."""
     chosen = config.chosen or "sgd"
     arguments = dict(getattr(config, chosen) or {})
     if config.learning_rate is not None:
@@ -47,28 +48,30 @@ def group_for(
 def table_groups(
     section: Embeddings, at: KeyPath, towers: Mapping[str, Any], quirks: list[str]
 ) -> list[Group]:
-    """A group for each table that has an optimizer of its own. `towers` may give its globs."""
+    """A group for each table that has its own optimizer. `towers` may give a table's globs."""
     groups, names = [], [table.name for table in section.tables]
     for index, table in enumerate(section.tables):
-        place = (*at, "tables", index)
-        table.refuse_misspellings(place)
+        table_at = (*at, "tables", index)
+        table.refuse_misspellings(table_at)
         if table.name in names[:index]:
-            raise error_at((*place, "name"), f"is {table.name!r} a second time. Rename one table")
+            raise error_at(
+                (*table_at, "name"), f"is {table.name!r} a second time. Rename one table"
+            )
         if str(table.data_type).lower() == "fp16":
             consequence = "the table has the type of your array, where TorchRec stores float16"
-            quirks.append(warn_differs((*place, "data_type"), consequence))
+            quirks.append(warn_differs((*table_at, "data_type"), consequence))
         if table.optimizer is None:
             continue
         claim: dict[str, Any]
         if table.name in towers:
             claim = {"params": globs_fact(towers[table.name], f"towers.{table.name}")}
         else:
-            # The first glob must match, so that a table under another name is not passed over.
+            # The first glob must match, so that a table with another name is an error.
             longer = [n for n in names if n.endswith(f"_{table.name}")]
             own = (*_globs([table.name]), *excluding(_globs(longer)))
             claim = {"params": [f"*{escape(table.name)}.*"], "within": [own]}
         groups.append(
-            group_for(table.name, table.optimizer, (*place, "optimizer"), quirks, **claim)
+            group_for(table.name, table.optimizer, (*table_at, "optimizer"), quirks, **claim)
         )
     return groups
 

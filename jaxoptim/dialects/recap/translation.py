@@ -1,4 +1,4 @@
-"""From a recap config to a recipe."""
+"""Translates a recap config into a recipe."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -56,10 +56,10 @@ def detect(config: Mapping[str, Any]) -> bool:
         return bool(algorithms and _keys(rate) & set(LearningRate.choices))
     if len(chosen) != 1 or {"schedulers", "precision"} & config.keys():
         return False
-    # Home-made configs have `{optimizer: {adam: ...}}` too, beside keys of their own.
+    # Custom configs also have `{optimizer: {adam: ...}}`, next to other keys.
     if section is not config and not _has_only_own_keys(config):
         return False
-    # Cerebras has `{adam: {lr: ...}}` too, mostly with more keys or beside those above.
+    # Cerebras also has `{adam: {lr: ...}}`, but usually with more keys or the sections above.
     [(name, arguments)] = chosen.items()
     known = _GENERIC_KEYS.get(str(name).lower() if "training" in config else name, set())
     return isinstance(arguments, Mapping) and {"lr"} <= arguments.keys() <= known
@@ -74,22 +74,23 @@ def translate(
     embeddings: str | Sequence[str] | None = None,
     total_steps: int | None = None,
 ) -> Recipe:
-    """The recipe for a whole config, or for its `optimizer` section.
+    """Returns the recipe for a whole config, or for its `optimizer` section.
 
     Args:
         config: The config.
-        emb_optimizer_config: Stands in for `model.large_embeddings.optimizer`.
-        gradient_accumulation: Stands in for `training.gradient_accumulation`.
-        towers: Globs for some tasks, or for tables with an optimizer of their own, where the
-            parameters' names do not hold the task's or the table's name.
-        embeddings: Globs for the other large tables, where names lack `embedding_bags`.
-        total_steps: Stands in for `training.num_train_steps`.
+        emb_optimizer_config: Overrides `model.large_embeddings.optimizer`.
+        gradient_accumulation: Overrides `training.gradient_accumulation`.
+        towers: Maps names of tasks, or of tables that have their own optimizer, to globs. Pass it
+            if the names of their parameters do not contain the task's or the table's name.
+        embeddings: Globs for the other large tables, if their names do not contain
+            `embedding_bags`.
+        total_steps: Overrides `training.num_train_steps`.
     """
     twhin = is_twhin(config.get("model", config))
     whole = ("model" if twhin else "optimizer") in config
     file = config if whole else {}
     sections = parse(File, file)
-    # `train` is a section of its own, so the likeness must be high.
+    # `train` is a valid section, so it must not count as a misspelling of `training`.
     sections.refuse_misspellings((), likeness=0.85, but=("model", "" if twhin else "optimizer"))
     training = sections.training
     training.refuse_misspellings(("training",))
@@ -115,7 +116,7 @@ def translate(
             recipe = _generic(parse(GenericOptimizer, section, at), at, tables)
     known = [group.name.removeprefix("task ") for group in recipe.groups if group.params]
     for name in towers.keys() - known:
-        complaint = f"is no task or table of the config. {suggestion(name, known)}"
+        complaint = f"is not a task or table of the config. {suggestion(name, known)}"
         raise error_at(("towers", name), complaint)
 
     every = count_fact(gradient_accumulation, "gradient_accumulation")
@@ -156,7 +157,7 @@ def _is_recap(section: Mapping[str, Any]) -> bool:
     keys = _keys(section)
     if keys & set(RecapOptimizer.choices) or _keys(_adam(section)) & _ADAM_KEYS:
         return True
-    return "adam" in keys and any("task" in key for key in keys)  # A misspelt rate.
+    return "adam" in keys and any("task" in key for key in keys)  # A misspelled rate.
 
 
 def _is_generic(section: Mapping[str, Any]) -> bool:
@@ -168,10 +169,10 @@ class _Tables:
     """The large embedding tables.
 
     Attributes:
-        globs: What their parameters match.
-        shared: The group of those without an optimizer of their own, if the config has a rate.
-        own: A group for each of the others.
-        quirks: Those that their optimizers meet.
+        globs: The globs that match their parameters.
+        shared: The group of the tables without their own optimizer, if the config gives it a rate.
+        own: A group for each of the other tables.
+        quirks: The quirks that affect their optimizers.
     """
 
     globs: tuple[str, ...]
@@ -237,7 +238,7 @@ def _recap(
     if rates.backbone_learning_rate is None:
         missing.append(f"{spell(backbone_at)} for those in no task")
     else:
-        # Without a rate, the tables must stay unclaimed, so the backbone cannot take all the rest.
+        # Tables without a rate must stay unassigned, to raise an error. So exclude them here.
         params = None if tables.shared else excluding((*taken, *tables.globs, *tables.own_globs))
         groups.append(
             adam(_BACKBONE, rates.backbone_learning_rate, backbone_at, params, optional=True)

@@ -23,17 +23,17 @@ def twhin_recipe(model: Any, at: KeyPath, towers: Mapping[str, Any]) -> Recipe:
     config.refuse_misspellings(at)
     tables = []
     for index, table in enumerate(config.embeddings.tables):
-        place = (*at, "embeddings", "tables", index, "optimizer")
+        optimizer_at = (*at, "embeddings", "tables", index, "optimizer")
         if table.optimizer is None:
-            raise error_at(place, "is missing. Add it")
-        optimizer = _unscheduled(table.optimizer, place, quirks)
+            raise error_at(optimizer_at, "is missing. Add it")
+        optimizer = _unscheduled(table.optimizer, optimizer_at, quirks)
         tables.append(table.model_copy(update={"optimizer": optimizer}))
     embeddings = config.embeddings.model_copy(update={"tables": tables})
     groups = table_groups(embeddings, (*at, "embeddings"), towers, quirks)
 
     at = (*at, "translation_optimizer")
     translation = _unscheduled(config.translation_optimizer, at, quirks)
-    # The loop's first step has zero gradients. It moves nothing, but Adam counts it.
+    # The loop's first step has zero gradients. It changes no weight, but Adam counts it.
     ahead = 1 if translation.chosen == "adam" else 0
     groups.append(group_for("translation", translation, at, quirks, initial_step=ahead))
     return Recipe(groups, quirks=quirks)

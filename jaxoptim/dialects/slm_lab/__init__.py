@@ -1,4 +1,4 @@
-"""The spec files of SLM-Lab, v4 and v5. Its asynchronous workers are `jaxoptim.hogwild`."""
+"""The spec files of SLM-Lab, v4 and v5. `jaxoptim.hogwild` replaces its asynchronous workers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,9 +37,9 @@ def get_optim(
     clip_grad_val: float | None = None,
     **facts: Any,
 ) -> optax.GradientTransformationExtraArgs:
-    """SLM-Lab's `get_optim` for one network, with its schedule and clipping inside.
+    """SLM-Lab's `get_optim`: the optimizer of one network, including its schedule and clipping.
 
-    `facts` are as for `translate`. A schedule needs `frames_per_iteration`.
+    `facts` are the keywords of `translate`. A schedule needs `frames_per_iteration`.
     """
     is_spec = optim_spec is None or (
         isinstance(optim_spec, Mapping) and ("name" in optim_spec or not lr_scheduler_spec)
@@ -56,13 +56,13 @@ def get_optim(
 def get_lr_scheduler(
     lr: float, lr_scheduler_spec: Mapping[str, Any] | None, steps_per_schedule: int = 1
 ) -> Schedule:
-    """SLM-Lab's `get_lr_scheduler`, as a function of the scheduler's own count of steps.
+    """SLM-Lab's `get_lr_scheduler`, as a function of the scheduler's own step count.
 
     Args:
-        lr: The optimizer's rate.
-        lr_scheduler_spec: The spec. None or an empty one gives a constant rate.
-        steps_per_schedule: The frames to a step, for `LinearToZero` and `LinearToMin`. Leave it
-            at 1 to call the schedule with the frame, as v4 does.
+        lr: The learning rate of the optimizer.
+        lr_scheduler_spec: The spec. None or an empty spec gives a constant rate.
+        steps_per_schedule: The number of frames in one step, for `LinearToZero` and `LinearToMin`.
+            Leave it at 1 to call the schedule with the frame number, as v4 does.
     """
     if hasattr(lr, "update") or hasattr(lr, "param_groups"):
         raise ConfigError(f"get_lr_scheduler got an optimizer. {_SCHEDULER_USAGE}")

@@ -15,14 +15,14 @@ SOFT_ACTOR_CRITICS = ("softactorcritic", "sac", "crossq")
 
 @dataclasses.dataclass(frozen=True)
 class Clock:
-    """The rhythm of a run: some frames are played, and then a training iteration makes updates.
+    """The timing of a run, which alternates playing frames and a training iteration.
 
     Attributes:
-        version: 4 sets a scheduler to the frame before each update, and 5 steps it after each
-            iteration.
-        frames: The frames to an iteration, if they are known.
-        updates: The updates of one network in an iteration, if they are known.
-        start: The frames that are played before training starts.
+        version: Version 4 sets a scheduler to the current frame before each update. Version 5 steps
+            it after each iteration.
+        frames: The number of frames for each iteration, if it is known.
+        updates: The number of updates of one network in an iteration, if it is known.
+        start: The number of frames that are played before training starts.
     """
 
     version: int
@@ -34,7 +34,7 @@ class Clock:
         return require_fact(self.frames, "frames_per_iteration", needed_by)
 
     def by_update(self, schedule: Schedule, at: KeyPath, in_frames: bool) -> Schedule:
-        """`schedule`, which counts frames or iterations, as a function of the updates so far."""
+        """Converts `schedule`, which counts frames or iterations, to one that counts updates."""
         if self.version == 4:
             frames = self.frames_for(at)
             schedule = Strided(schedule, frames if in_frames else 1, self.start // frames + 1)
@@ -67,7 +67,7 @@ class _Env(SharedSection):
 def read_clock(
     version: int, agent: Mapping[str, Any], agent_at: KeyPath, env: Any, env_at: KeyPath
 ) -> Clock:
-    """The rhythm that an agent's algorithm has in its environment."""
+    """The timing of an agent's algorithm in its environment."""
     spec = parse(_Algorithm, agent.get("algorithm") or {}, (*agent_at, "algorithm"))
     envs = parse(_Env, env or {}, env_at).num_envs
     name, steps = spec.name.strip().lower(), spec.training_frequency
@@ -85,11 +85,11 @@ def read_clock(
 
     memory = parse(_Memory, agent.get("memory") or {}, (*agent_at, "memory"))
     episodic = memory.name == "OnPolicyReplay"
-    # Without its environment a batch has no known size, and episodes have no known length.
+    # The batch size is unknown without the environment, and episodes have no fixed length.
     known = steps is not None and env is not None and not (episodic and version == 4)
     frames = steps * envs if steps and known else None
     soft, start = name in SOFT_ACTOR_CRITICS, spec.training_start_step
-    if start is None:  # Agents that learn from a replay wait for its first batch.
+    if start is None:  # Agents with a replay memory wait until it has one batch.
         start = memory.batch_size if soft or "dqn" in name else 0
     if soft:
         return Clock(version, frames, spec.training_iter or (None if env is None else envs), start)

@@ -41,7 +41,7 @@ _OPTIONAL = ("lr_scheduler_spec", "clip_grad_val")
 
 
 class NetSpec(SharedSection):
-    """The keys of a net spec that bear on optimization."""
+    """The keys of a net spec that affect optimization."""
 
     shared: Flag | None = None
     use_same_optim: Flag = False
@@ -78,7 +78,7 @@ class NetSpec(SharedSection):
 
 
 class Net(NamedTuple):
-    """A network's group, which has yet to get its name and parameters, and the quirks it meets."""
+    """A network's group, still without its name and parameters, and the quirks that affect it."""
 
     group: Group
     quirks: list[str]
@@ -87,7 +87,7 @@ class Net(NamedTuple):
 def read_net(
     spec: NetSpec, role: str, at: KeyPath, version: int, clock: Callable[[], Clock]
 ) -> Net:
-    """The actor's or the critic's set-up. `clock` is asked only if there is a schedule."""
+    """Reads the actor's or the critic's settings. `clock` is called only for a schedule."""
     key = spec.key_for(role, "optim_spec")
     entry, arguments, lookahead = read_optimizer(getattr(spec, key), version, (*at, key))
     quirks = [quirk.OWN_RADAM] if (entry.source, entry.name) == ("slm_lab", "RAdam") else []
@@ -128,7 +128,7 @@ def read_optimizer(
     arguments = dict({"name": "Adam"} if spec is None else spec)
     for key in arguments:
         if "__" in key:
-            raise error_at((*at, key), "is a search space. Give one trial's value in its place")
+            raise error_at((*at, key), "is a search space. Give one trial's value instead")
     name, lookahead = _optimizer_name(arguments, "name", at), None
     if name == "Lookahead":
         own = {key: unquoted(arguments.pop(key)) for key in ("alpha", "k") if key in arguments}
@@ -147,21 +147,21 @@ def read_optimizer(
 def read_scheduler(
     spec: Mapping[str, Any], lr: float, clock: Callable[[], Clock], at: KeyPath
 ) -> tuple[Schedule, Schedule | None]:
-    """The rate by update, and the momentum if the scheduler drives that too."""
-    name, rhythm = _scheduler_name(spec, at), clock()
+    """The schedule of the learning rate by update, and that of the momentum if it is cycled."""
+    name, timing = _scheduler_name(spec, at), clock()
     source = "slm_lab" if name.startswith("LinearTo") else "torch"
     refuse_set_elsewhere(spec, {"lr": "optim_spec", "source": "the scheduler's name"}, at)
     with located(*at):
         schedule = by_name.schedule(name, source, lr=lr, **_scheduler_arguments(spec))
     if isinstance(schedule, LinearToMin):
-        iterations = max(schedule.frame / rhythm.frames_for(at), 1)
-        return rhythm.by_update(dataclasses.replace(schedule, frame=iterations), at, False), None
+        iterations = max(schedule.frame / timing.frames_for(at), 1)
+        return timing.by_update(dataclasses.replace(schedule, frame=iterations), at, False), None
     momentum = cycled_momentum(schedule)
-    return rhythm.by_update(schedule, at, True), momentum and rhythm.by_update(momentum, at, True)
+    return timing.by_update(schedule, at, True), momentum and timing.by_update(momentum, at, True)
 
 
 def optimizer_names() -> list[str]:
-    """What the `name` of an `optim_spec` may be."""
+    """The valid values of `name` in an `optim_spec`."""
     return [*(entry.name for entry in OPTIMIZERS if entry.source == "torch"), *_OWN]
 
 

@@ -1,4 +1,4 @@
-"""From an SLM-Lab spec to a recipe."""
+"""Translates an SLM-Lab spec into a recipe."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 from jaxoptim.core.errors import ConfigError, listing, suggestion
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.dialects.passed_over import warn_passed_over
 from jaxoptim.dialects.schema import (
     KeyPath,
     NonNegative,
@@ -23,6 +22,7 @@ from jaxoptim.dialects.sections import SharedSection, count_fact, globs_fact
 from jaxoptim.dialects.slm_lab import quirks as quirk
 from jaxoptim.dialects.slm_lab.clock import SOFT_ACTOR_CRITICS, Clock, read_clock
 from jaxoptim.dialects.slm_lab.nets import Net, NetSpec, optimizer_names, read_net
+from jaxoptim.dialects.unread_settings import warn_unread_settings
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 
@@ -43,8 +43,8 @@ def detect(config: Mapping[str, Any]) -> bool:
     name, known = str(config.get("name")).lower(), map(str.lower, optimizer_names())
     if name in known:
         return True
-    # A misspelt name is claimed too, for its error to offer the right one. No other stack has a
-    # name beside nothing but an optimizer's arguments.
+    # Accept a misspelled name too, so that the error can suggest the right one. No other source has
+    # a config with only a name and an optimizer's arguments.
     arguments = {"name", *(argument for entry in OPTIMIZERS for argument in entry.spelling)}
     return isinstance(config.get("name"), str) and config.keys() <= arguments - {"optimizer"}
 
@@ -60,30 +60,32 @@ def translate(
     variables: Mapping[str, Any] | None = None,
     total_steps: int | None = None,
 ) -> Recipe:
-    """The recipe for a spec file, one spec, its agent, its net or an `optim_spec`.
+    """Returns the recipe for a spec file, one spec, its agent, its net or an `optim_spec`.
 
     Args:
         config: The spec.
-        spec: Which spec of a file that holds several.
-        version: 4 or 5. A whole spec shows it, as v4 lists its agents. A part is read as v4.
-        frames_per_iteration: The frames played between two training iterations, over all
-            environments, where the algorithm and the environment do not show them.
-        updates_per_iteration: The calls of `update` in a training iteration, likewise.
-        critic: Globs for the critic's parameters, if their names lack `critic`.
-        variables: Values for a template's `${name}` placeholders.
-        total_steps: The calls of `update` in the run. It is only recorded.
+        spec: The name of the spec to read, if the file has several.
+        version: 4 or 5. It is detected from a whole spec, because v4 has a list of agents. A part
+            of a spec is read as v4.
+        frames_per_iteration: The number of frames between two training iterations, summed over all
+            environments. Pass it if the algorithm and the environment do not determine it.
+        updates_per_iteration: The number of calls of `update` in a training iteration. Pass it if
+            the spec does not determine it.
+        critic: Globs for the critic's parameters, if their names do not contain `critic`.
+        variables: Values for the `${name}` placeholders of a template.
+        total_steps: The number of calls of `update` in the run. It is only stored in the recipe.
     """
     if variables is not None:
         config = _substituted(config, parse(dict[str, Any], variables, ("variables",)))
-    place = _locate(config, spec)
+    parts = _locate(config, spec)
     if version is not None:
         version = parse(Annotated[int, whole(ge=4, le=5)], version, ("version",))
-    version = version or place.version
+    version = version or parts.version
     frames = count_fact(frames_per_iteration, "frames_per_iteration")
     updates = count_fact(updates_per_iteration, "updates_per_iteration")
 
     def clock() -> Clock:
-        read = read_clock(version, place.agent, place.agent_at, place.env, place.env_at)
+        read = read_clock(version, parts.agent, parts.agent_at, parts.env, parts.env_at)
         return Clock(version, frames or read.frames, updates or read.updates, read.start)
 
     def net(section: NetSpec, role: str, at: KeyPath) -> Net:
@@ -91,8 +93,8 @@ def translate(
 
     with _naming_variables():
         critics = None if critic is None else globs_fact(critic, "critic")
-        groups, quirks = _towers(place, net, critics)
-    quirks += _left_to_the_loop(place)
+        groups, quirks = _towers(parts, net, critics)
+    quirks += _loop_quirks(parts)
     max_norm = groups[0].max_norm if len(groups) == 1 else None
     quirks += [quirk.NORM] if any(group.max_norm for group in groups) else []
     quirks += [quirk.SKIP] if version == 5 else []
@@ -107,8 +109,8 @@ def translate(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
-    """The parts of a spec that the config holds, each with its path."""
+class _SpecParts:
+    """The parts of a spec that the config contains, each with its path."""
 
     net: Any
     net_at: KeyPath = ()
@@ -144,7 +146,7 @@ def _specs(config: Mapping[str, Any]) -> list[str]:
     return [key for key, node in config.items() if _is_spec(node) and str(key)[:1] != "_"]
 
 
-def _locate(config: Mapping[str, Any], name: str | None) -> _Place:
+def _locate(config: Mapping[str, Any], name: str | None) -> _SpecParts:
     at: KeyPath = ()
     names = [] if _is_spec(config) else _specs(config)
     if name is not None and name not in names:
@@ -161,10 +163,10 @@ def _locate(config: Mapping[str, Any], name: str | None) -> _Place:
         if "net" not in agent:
             raise error_at((*agent_at, "net"), "is missing, so there is nothing to train")
         net_at = (*agent_at, "net")
-        return _Place(agent["net"], net_at, agent, agent_at, env, env_at, version, config, at)
+        return _SpecParts(agent["net"], net_at, agent, agent_at, env, env_at, version, config, at)
     if _is_agent(config):
-        return _Place(config["net"], ("net",), config)
-    return _Place({"optim_spec": config} if "name" in config else config)
+        return _SpecParts(config["net"], ("net",), config)
+    return _SpecParts({"optim_spec": config} if "name" in config else config)
 
 
 def _only(section: Any, at: KeyPath) -> tuple[dict[str, Any], KeyPath]:
@@ -185,24 +187,24 @@ def _net_spec(section: Any, at: KeyPath) -> NetSpec:
 
 
 def _towers(
-    place: _Place, net: Callable[[NetSpec, str, KeyPath], Net], critic: tuple[str, ...] | None
+    parts: _SpecParts, net: Callable[[NetSpec, str, KeyPath], Net], critic: tuple[str, ...] | None
 ) -> tuple[list[Group], list[str]]:
-    """A group for each network that has an optimizer of its own in SLM-Lab."""
-    spec, at = _net_spec(place.net, place.net_at), place.net_at
-    for key in sorted(_NET_KEYS & place.agent.keys()):
-        raise error_at((*place.agent_at, key), "has no effect here. Move it into net")
+    """A group for each network that has its own optimizer in SLM-Lab."""
+    spec, at = _net_spec(parts.net, parts.net_at), parts.net_at
+    for key in sorted(_NET_KEYS & parts.agent.keys()):
+        raise error_at((*parts.agent_at, key), "has no effect here. Move it into net")
     actor = net(spec, "actor", at)
-    if _is_soft(place.agent.get("algorithm")):
+    if _is_soft(parts.agent.get("algorithm")):
         other = actor
-        if place.agent.get("critic_net"):
-            at = (*place.agent_at, "critic_net")
-            other = net(_net_spec(place.agent["critic_net"], at), "critic", at)
-        # Critics with settings of their own must be found, or they would train with the actor's.
-        alike = dataclasses.replace(other.group, name=actor.group.name) == actor.group
-        twins = [_placed(other.group, q, (f"*{q}*",), alike) for q in ("q1", "q2")]
+        if parts.agent.get("critic_net"):
+            at = (*parts.agent_at, "critic_net")
+            other = net(_net_spec(parts.agent["critic_net"], at), "critic", at)
+        # The globs of critics with their own settings must match, or they would get the actor's.
+        same = dataclasses.replace(other.group, name=actor.group.name) == actor.group
+        twins = [_assigned(other.group, q, (f"*{q}*",), same) for q in ("q1", "q2")]
         if critic is not None:
-            twins = [_placed(other.group, f"q{i}", (g,), False) for i, g in enumerate(critic, 1)]
-        temperature = _temperature(place, spec, net)
+            twins = [_assigned(other.group, f"q{i}", (g,), False) for i, g in enumerate(critic, 1)]
+        temperature = _temperature(parts, spec, net)
         return [actor.group, *twins, temperature.group], [
             *actor.quirks,
             *other.quirks,
@@ -212,19 +214,21 @@ def _towers(
     own = spec.sets_for("critic")
     if spec.shared or (spec.shared is None and not own and critic is None):
         ignored = [quirk.SHARED] if own else []
-        return [_placed(actor.group, "net", None, False)], actor.quirks + ignored
+        return [_assigned(actor.group, "net", None, False)], actor.quirks + ignored
     other = actor if spec.use_same_optim else net(spec, "critic", at)
-    # A critic with settings of its own must be found, or it would train with the actor's.
+    # The glob of a critic with its own settings must match, or it would get the actor's.
     optional = critic is None and (spec.use_same_optim or not own)
-    groups = [actor.group, _placed(other.group, "critic", critic or ("*[cC]ritic*",), optional)]
+    groups = [actor.group, _assigned(other.group, "critic", critic or ("*[cC]ritic*",), optional)]
     ignored = [quirk.SAME] if own and spec.use_same_optim else []
     return groups, actor.quirks + other.quirks + ignored
 
 
-def _temperature(place: _Place, spec: NetSpec, net: Callable[[NetSpec, str, KeyPath], Net]) -> Net:
+def _temperature(
+    parts: _SpecParts, spec: NetSpec, net: Callable[[NetSpec, str, KeyPath], Net]
+) -> Net:
     """The group of `log_alpha`. It has the actor's optimizer and schedule, and is not clipped."""
-    at = (*place.agent_at, "algorithm")
-    algorithm, quirks = parse(_SoftAlgorithm, place.agent["algorithm"], at), []
+    at = (*parts.agent_at, "algorithm")
+    algorithm, quirks = parse(_SoftAlgorithm, parts.agent["algorithm"], at), []
     algorithm.refuse_misspellings(at, likeness=0.87)
     if (delay := algorithm.policy_delay or 1) > 1:
         consequence = (
@@ -238,22 +242,22 @@ def _temperature(place: _Place, spec: NetSpec, net: Callable[[NetSpec, str, KeyP
         key = spec.key_for("actor", "optim_spec")
         own = (getattr(spec, key) or {"name": "Adam"}) | {"lr": algorithm.alpha_lr}
         spec = spec.model_copy(update={key: own})
-    group = _placed(net(spec, "actor", place.net_at).group, "alpha", _ALPHA, True)
+    group = _assigned(net(spec, "actor", parts.net_at).group, "alpha", _ALPHA, True)
     return Net(dataclasses.replace(group, max_norm=None), quirks)
 
 
-def _left_to_the_loop(place: _Place) -> list[str]:
-    """Warns of the keys outside the nets that change training, and returns their quirks."""
-    algorithm = place.agent.get("algorithm")
+def _loop_quirks(parts: _SpecParts) -> list[str]:
+    """Warns about the keys outside the nets that change training, and returns their quirks."""
+    algorithm = parts.agent.get("algorithm")
     if isinstance(algorithm, Mapping) and not _is_soft(algorithm):
-        warn_passed_over(algorithm, (*place.agent_at, "algorithm"))
-    warn_passed_over(place.agent, place.agent_at, but=("algorithm", "net", "critic_net"))
-    warn_passed_over(place.spec, place.spec_at, but=("agent", "env", "search", "meta"))
-    quirks = [quirk.TARGETS] if place.net.get("update_type") else []
-    meta = place.spec.get("meta")
+        warn_unread_settings(algorithm, (*parts.agent_at, "algorithm"))
+    warn_unread_settings(parts.agent, parts.agent_at, but=("algorithm", "net", "critic_net"))
+    warn_unread_settings(parts.spec, parts.spec_at, but=("agent", "env", "search", "meta"))
+    quirks = [quirk.TARGETS] if parts.net.get("update_type") else []
+    meta = parts.spec.get("meta")
     if isinstance(meta, Mapping) and meta.get("distributed"):
         consequence = "this is the optimizer of one worker. Run several with jaxoptim.hogwild"
-        quirks.append(warn_differs((*place.spec_at, "meta", "distributed"), consequence))
+        quirks.append(warn_differs((*parts.spec_at, "meta", "distributed"), consequence))
     return quirks
 
 
@@ -264,7 +268,7 @@ def _is_soft(algorithm: Any) -> bool:
 
 @contextlib.contextmanager
 def _naming_variables() -> Iterator[None]:
-    """Adds the way out to an error about a template's placeholder."""
+    """Adds a remedy to an error about a template's placeholder."""
     try:
         yield
     except ConfigError as error:
@@ -276,7 +280,7 @@ def _naming_variables() -> Iterator[None]:
         ) from None
 
 
-def _placed(group: Group, name: str, params: tuple[str, ...] | None, optional: bool) -> Group:
+def _assigned(group: Group, name: str, params: tuple[str, ...] | None, optional: bool) -> Group:
     return dataclasses.replace(group, name=name, params=params, optional=optional)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxoptim.core.matrices import Matrices
+from jaxoptim.dialects.frameworks import source_by_key
 from jaxoptim.dialects.keywords import read_keywords
-from jaxoptim.dialects.other_stacks import stack_read_as
 from jaxoptim.dialects.schema import (
     Beta,
     Flag,
@@ -75,7 +75,7 @@ KEYS = {*_AllFlags.model_fields, *_IDLE}
 
 def detect(config: Mapping[str, Any]) -> bool:
     """Whether `config` has the flags of timm's script."""
-    return stack_read_as(config) == "timm"
+    return source_by_key(config) == "timm"
 
 
 def translate(

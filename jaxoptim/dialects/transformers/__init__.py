@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoptim.dialects.other_stacks import stack_read_as
+from jaxoptim.dialects.frameworks import source_by_key
 from jaxoptim.dialects.schema import warn_differs
 from jaxoptim.dialects.sections import count_fact
 from jaxoptim.dialects.transformers import quirks as quirk
@@ -23,7 +23,7 @@ __all__ = ["translate"]
 
 def detect(config: Mapping[str, Any]) -> bool:
     """Whether `config` has a key that only the Trainer or one of those tools uses."""
-    return stack_read_as(config) == "transformers"
+    return source_by_key(config) == "transformers"
 
 
 def translate(

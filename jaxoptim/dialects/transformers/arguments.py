@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator
 
-from jaxoptim.dialects.other_stacks import other_stack
+from jaxoptim.dialects.frameworks import framework_by_key
 from jaxoptim.dialects.schema import (
     Beta,
     Flag,
@@ -108,7 +108,7 @@ KEYS |= {"load_best_model_at_end", "metric_for_best_model", "overwrite_output_di
 
 def read_arguments(config: Mapping[str, Any]) -> Arguments:
     """The checked arguments of a config of the Trainer, or of a tool that is built on it."""
-    stack, _ = other_stack(config) or (None, None)
+    stack, _ = framework_by_key(config) or (None, None)
     # TrainingArguments that axolotl has saved have some of its keys, but the Trainer's spelling.
     if stack == "axolotl" and not config.keys() >= AxolotlArguments.SPELLING.keys():
         return _from_axolotl(config)

@@ -1,4 +1,4 @@
-"""Which form a config has, and where its sections are."""
+"""Detects the form of a config, and finds its sections."""
 
 import difflib
 from collections.abc import Mapping
@@ -39,13 +39,13 @@ def is_trainer(config: Mapping[str, Any]) -> bool:
         return False
     if "schedulers" in config or isinstance(config.get("precision"), Mapping):
         return True
-    # Home-made configs have `{optimizer: {adam: ...}}` too, beside keys of their own.
+    # Custom configs also have `{optimizer: {adam: ...}}`, next to other keys.
     own = INIT_KEYS - ({"model", "seed", "device"} if str(name).islower() else set())
     return bool(near) and (optimizer is config or config.keys() <= own)
 
 
 def has_flat_form(config: Mapping[str, Any]) -> bool:
-    """Whether to read `config` in the flat form, also if it is too broken to be detected."""
+    """Whether to read `config` in the flat form. This includes configs too broken to detect."""
     if is_flat(config):
         return True
     optimizer = config.get("optimizer")

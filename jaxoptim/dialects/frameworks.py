@@ -1,10 +1,10 @@
-"""Recognizes a stack by a single key, whether or not jaxoptim reads its configs."""
+"""Detects a framework from a single key, including frameworks that jaxoptim does not support."""
 
 from collections.abc import Mapping
 from typing import Any
 
-# Top-level keys that only this stack uses. Tools come before the Trainer that they build on.
-_MARKS = {
+# Top-level keys that only this framework uses. Tools built on the Trainer are listed before it.
+_UNIQUE_KEYS = {
     "axolotl": ("base_model", "sample_packing", "sequence_len"),
     "LLaMA-Factory (Hugging Face Trainer)": ("finetuning_type", "cutoff_len"),
     "Hugging Face Trainer": (
@@ -34,22 +34,22 @@ _CLASS_KEYS = {"_component_": "torchtune", "class_path": "Lightning CLI", "_targ
 _TRAINER_OPTIMIZERS = ("adamw_torch", "adamw_hf", "adamw_bnb", "adamw_8bit", "adamw_apex", "paged_")
 
 
-def stack_read_as(config: Mapping[str, Any]) -> str | None:
-    """The source that reads the stack which `other_stack` finds, if jaxoptim has one."""
-    other = other_stack(config)
+def source_by_key(config: Mapping[str, Any]) -> str | None:
+    """The source that reads configs of the detected framework, if jaxoptim has one."""
+    other = framework_by_key(config)
     return None if other is None else _READ_AS.get(other[0])
 
 
-def other_stack(config: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The name of the other stack that `config` seems to belong to, and the key that shows it."""
-    for stack, marks in _MARKS.items():
-        for mark in marks:
-            if mark in config:
-                return stack, mark
+def framework_by_key(config: Mapping[str, Any]) -> tuple[str, str] | None:
+    """The framework that `config` seems to belong to, and the key that shows it."""
+    for framework, keys in _UNIQUE_KEYS.items():
+        for key in keys:
+            if key in config:
+                return framework, key
     for section in (config, *config.values()):
-        for mark, stack in _CLASS_KEYS.items():
-            if isinstance(section, Mapping) and mark in section:
-                return stack, mark
+        for key, framework in _CLASS_KEYS.items():
+            if isinstance(section, Mapping) and key in section:
+                return framework, key
     optimizer = config.get("optimizer")
     if isinstance(optimizer, Mapping) and optimizer.keys() == {"type", "params"}:
         return "DeepSpeed", "optimizer.params"

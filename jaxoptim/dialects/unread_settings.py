@@ -1,4 +1,4 @@
-"""Warns of keys that look like optimizer settings, in places where no dialect reads them."""
+"""Warns about keys that look like optimizer settings, in sections that no dialect reads."""
 
 import re
 from collections.abc import Container, Mapping
@@ -19,12 +19,12 @@ _SETTINGS = {
 }
 # Keys for logging, and those that only hold YAML anchors.
 _HARMLESS = re.compile(r"(log|track|print|report|eval|x)_|[_.]")
-_MOST_KEYS = 1000  # A larger mapping is data, such as a vocabulary.
+_MAX_KEYS = 1000  # A larger mapping is data, such as a vocabulary.
 
 
-def warn_passed_over(section: Any, at: KeyPath, but: Container[str] = ()) -> None:
-    """Warns of each such key at any depth of `section`, apart from the top-level ones in `but`."""
-    if not isinstance(section, Mapping) or len(section) > _MOST_KEYS:
+def warn_unread_settings(section: Any, at: KeyPath, but: Container[str] = ()) -> None:
+    """Warns about such keys at any depth of `section`, except the top-level keys in `but`."""
+    if not isinstance(section, Mapping) or len(section) > _MAX_KEYS:
         return
     for key, value in section.items():
         name = str(key)[:80].lower().replace("-", "_")
@@ -32,8 +32,8 @@ def warn_passed_over(section: Any, at: KeyPath, but: Container[str] = ()) -> Non
         if is_off or name in but or _HARMLESS.match(name):
             continue
         setting = next((what for what, keys in _SETTINGS.items() if re.fullmatch(keys, name)), None)
-        # Deeper down, a momentum belongs to a batch norm.
+        # In a nested section, a momentum belongs to a batch norm.
         if setting and not (name == "momentum" and len(at) > 1):
             warn_differs((*at, key), f"it is not read here, so the recipe lacks this {setting}")
         else:
-            warn_passed_over(value, (*at, key))
+            warn_unread_settings(value, (*at, key))
