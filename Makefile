@@ -12,16 +12,17 @@ demo: $(INSTALLED)
 
 # XLA's older CPU emitters compile in half the time. The other suites use the default ones.
 test: lint
-	XLA_FLAGS=--xla_cpu_use_fusion_emitters=false $(BIN)/pytest -q -n 2 -m "not slow"
+	XLA_FLAGS=--xla_cpu_use_fusion_emitters=false $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-all: test docs test-slow test-originals test-tpu test-installs test-oldest test-colab test-newest
 
 # The notebooks run in test-colab.
 test-slow: $(INSTALLED)-all
-	$(BIN)/pytest -q -n 2 -m slow --ignore tests/test_notebooks.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow --ignore tests/test_notebooks.py
 
+# A file stays with one worker, because some have a fixture that takes minutes.
 test-originals: $(INSTALLED)-all
-	tests/originals/run
+	tests/originals/run -n 2 --dist loadfile
 
 test-tpu: $(INSTALLED)-libtpu
 	tests/devices/run_tpu

@@ -1,9 +1,13 @@
+import gc
 import os
 import traceback
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Also keeps an installed libtpu from loading.
 os.environ["HF_HUB_OFFLINE"] = "1"  # On import, bitsandbytes would look for a kernel on the hub.
+# Each worker and child process has one core, so more threads for a job only add overhead.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
 
 import jax
 import pytest
@@ -36,6 +40,10 @@ vars(nnx).setdefault("Dict", Dict)
 vars(nnx).setdefault("List", list)
 vars(nnx).setdefault("as_pure", compat.as_pure)
 vars(jax).setdefault("enable_x64", compat.enable_x64)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection scans all the objects of the imported libraries.
 
 
 @pytest.fixture(autouse=True)
