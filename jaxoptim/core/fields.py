@@ -30,7 +30,7 @@ class FieldError(ConfigError):
         return f"{self.owner}: {self.field} {self.complaint}."
 
 
-def as_number(value: Any) -> Any:
+def _as_number(value: Any) -> Any:
     """The Python number in a one-element array or tensor of any library."""
     if isinstance(value, str | bytes | bool):
         raise ValueError("should be a number")
@@ -71,7 +71,7 @@ def _allow_traced(value: Any, check: Callable[[Any], float]) -> Any:
     return check(value)
 
 
-_NUMBER = BeforeValidator(as_number)
+_NUMBER = BeforeValidator(_as_number)
 _DYNAMIC = WrapValidator(_allow_dynamic)
 
 Flag: TypeAlias = Annotated[bool, pydantic.Strict(), BeforeValidator(_as_flag)]

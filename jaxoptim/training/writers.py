@@ -66,7 +66,7 @@ def checked_writers(given: Any) -> list[Any]:
         if not callable(getattr(writer, "log", None)):
             raise ConfigError(
                 f"writer is {writer!r:.60}. Pass jaxoptim.TensorBoardWriter(folder), "
-                "jaxoptim.JsonLinesWriter(file), or anything with log(figures, step=...)."
+                "jaxoptim.JsonLinesWriter(file), or anything with log(metrics, step=...)."
             )
     return writers
 

@@ -71,14 +71,14 @@ class Accumulation(Data, kind="accumulation"):
         return _Accumulator(self, stage_of(tx)).as_optax()
 
 
-def accumulation_of(stage: Stage) -> Accumulation | None:
+def _accumulation_of(stage: Stage) -> Accumulation | None:
     """The settings of the outermost `accumulate` in `stage`, if it has one."""
     return next((each.settings for each in stage.walk() if isinstance(each, _Accumulator)), None)
 
 
 def schedules_count_calls(stage: Stage) -> bool:
     """Whether `stage` accumulates, with schedules that count calls."""
-    settings = accumulation_of(stage)
+    settings = _accumulation_of(stage)
     return settings is not None and settings.schedule_clock == "call"
 
 

@@ -48,7 +48,7 @@ KEYS = {
 _SCHEDULER_USAGE = (
     "In jaxoptim a schedule is part of its optimizer, and there is no scheduler to step: "
     "configure_optimizer(params=groups, **section) applies learning_rate and adjust_learning_rate. "
-    "For the schedule alone, call configure_lr_scheduler(learning_rate)."
+    "For only the schedule, call configure_lr_scheduler(learning_rate)."
 )
 _LayerTypes = dict[str, str | Annotated[list[str], Field(min_length=1)]]
 

@@ -21,7 +21,7 @@ def mup_factors(model: Mapping[str, Any], at: KeyPath, quirks: list[str]) -> dic
             base, width = (parse(Positive, model[k], (*at, k)) for k in (key, dimension))
             ratios[dimension] = base / width
         else:
-            remedy = f"Add {dimension} beside it, or put" if dimension in _DIMENSIONS else "Put"
+            remedy = f"Add {dimension} to the model, or put" if dimension in _DIMENSIONS else "Put"
             consequence = (
                 "the muP factor is unknown, so the learning rates of the layers that it scales "
                 f"are wrong. {remedy} the factors in adjust_learning_rate"

@@ -46,7 +46,7 @@ _INDEX = re.compile(r"\.(?=\d)")
 _CLASS = re.compile(r"(?<=\*)(dense|linear|decoder|encoder|embedding)")
 
 
-def with_flax(globs: Iterable[str]) -> tuple[str, ...]:
+def _with_flax(globs: Iterable[str]) -> tuple[str, ...]:
     """`globs`, and the same for Flax's `kernel`, `scale`, `embedding`, `layers_0` and `Dense_0`."""
     widened = []
     for glob in globs:
@@ -63,12 +63,12 @@ def with_flax(globs: Iterable[str]) -> tuple[str, ...]:
 def layer_globs(layer_type: str, globs: Sequence[str]) -> tuple[str, ...]:
     """The globs of a layer type of `adjust_learning_rate`."""
     tables = ("embedding", "*.embedding") if layer_type == "embedding" else ()
-    return with_flax(globs) + tables
+    return _with_flax(globs) + tables
 
 
 def tag_globs(patterns: Sequence[str]) -> tuple[str, ...]:
     """The globs of a tag, whose patterns are anchored only at their end."""
-    return with_flax(pattern if pattern.startswith("*") else f"*{pattern}" for pattern in patterns)
+    return _with_flax(pattern if pattern.startswith("*") else f"*{pattern}" for pattern in patterns)
 
 
 def exempt_globs(norms: Sequence[str] | None) -> tuple[str, ...]:

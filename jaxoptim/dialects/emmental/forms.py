@@ -58,7 +58,7 @@ def detect(config: Mapping[str, Any]) -> bool:
     logging = config.get("logging_config")
     if isinstance(logging, Mapping) and logging.keys() & schema.LoggingConfig.model_fields.keys():
         return True
-    if keys & _LEARNER_SECTIONS:  # mmdetection has an optimizer_config beside its optimizer.
+    if keys & _LEARNER_SECTIONS:  # mmdetection has both optimizer_config and optimizer.
         return not isinstance(config.get("optimizer"), Mapping)
     if len(keys & _OWN_FLAGS) > 1 or any(key.endswith("_config") for key in keys & _OPTIMIZER_KEYS):
         return True

@@ -26,7 +26,7 @@ _OPTIM_USAGE = (
 )
 _SCHEDULER_USAGE = (
     "In jaxoptim a schedule is part of its optimizer: call get_optim(optim_spec, "
-    "lr_scheduler_spec). For the schedule alone, call get_lr_scheduler(lr, lr_scheduler_spec)."
+    "lr_scheduler_spec). For only the schedule, call get_lr_scheduler(lr, lr_scheduler_spec)."
 )
 
 
