@@ -24,9 +24,9 @@ from jaxoptim.dialects.limits import (
     TOO_DEEP,
     TOO_MANY,
 )
+from jaxoptim.dialects.messages import KeyPath, error_at
 from jaxoptim.dialects.pickled import ZIP_MAGIC, read_attributes
 from jaxoptim.dialects.repeated_keys import RepeatedKeys
-from jaxoptim.dialects.schema import KeyPath, error_at
 from jaxoptim.dialects.yaml_text import parse_yaml
 
 

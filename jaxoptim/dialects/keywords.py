@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxoptim.core.registry import Entry
-from jaxoptim.dialects.schema import KeyPath, check_blank, error_at, located, unquoted
+from jaxoptim.dialects.messages import KeyPath, error_at, located
+from jaxoptim.dialects.schema import check_blank, unquoted
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.cyclic import Cyclic
 from jaxoptim.schedules.one_cycle import OneCycle

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 
 from jaxoptim import dialects
 from jaxoptim.core.errors import ConfigError, TreeError, listing, suggestion
+from jaxoptim.dialects.facts import COMMON_FACTS
 from jaxoptim.dialects.files import ConfigLike, read_with
 from jaxoptim.dialects.frameworks import framework_by_key, source_by_key
-from jaxoptim.dialects.schema import COMMON_FACTS, PositiveCount, one_of, parse, warn
+from jaxoptim.dialects.messages import warn
+from jaxoptim.dialects.schema import PositiveCount, one_of, parse
 from jaxoptim.recipe.recipe import Recipe
 
 _NAMES = {"cerebras": "Cerebras", "emmental": "Emmental", "slm_lab": "SLM-Lab"}

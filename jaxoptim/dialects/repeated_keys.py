@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.dialects.schema import KeyPath, error_at
+from jaxoptim.dialects.messages import KeyPath, error_at
 
 
 class RepeatedKeys:

@@ -1,4 +1,4 @@
-"""The building blocks of the dialects' schemas, and errors that name the path of a key.
+"""The building blocks of the dialects' schemas, and `parse`, which checks a value against one.
 
 class Warmup(Section):
     steps: Count
@@ -7,32 +7,24 @@ class Warmup(Section):
 warmup = parse(Warmup, config["warmup"], at=("warmup",))
 """
 
-import contextlib
-import inspect
 import math
-import os
 import re
 import typing
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from jaxoptim.core.errors import ConfigError, suggestion
-from jaxoptim.core.fields import FieldError
+from jaxoptim.core.errors import suggestion
+from jaxoptim.dialects.messages import KeyPath, error_at, spell, warn
 
-KeyPath: TypeAlias = tuple[str | int, ...]
-COMMON_FACTS = ("steps_per_epoch", "total_steps")
-"""The facts that every source accepts, so a caller can pass them without knowing the source."""
+# Warning filters name this class by the path that it had in the first release.
+from jaxoptim.dialects.messages import UnusedKeyWarning as UnusedKeyWarning
+
 _T = TypeVar("_T")
 _NEVER_BLANK = ("lr", "learning_rate", "optim", "optimizer")
 _NUMERAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)(e[-+]?\d+)?|\.?inf(inity)?|\.?nan)")
-
-
-class UnusedKeyWarning(UserWarning):
-    """A config has a key that jaxoptim does not apply."""
 
 
 class Section(pydantic.BaseModel):
@@ -135,17 +127,6 @@ Flag: TypeAlias = bool
 """pydantic also accepts values such as 0, 1, "true", "False", "yes" and "off"."""
 
 
-def spell(path: Iterable[str | int]) -> str:
-    """A key's path as people write it: `optimizer.learning_rate[1].scheduler`."""
-    parts = (f"[{key}]" if isinstance(key, int) else f".{key!s:.80}" for key in path)
-    return "".join(parts).removeprefix(".") or "The config"
-
-
-def error_at(path: KeyPath, complaint: str) -> ConfigError:
-    """An error for a key. `complaint` follows the path, as in "should be above 0, but is -1"."""
-    return ConfigError(f"{spell(path)} {complaint}{'' if complaint[-1] in '.?' else '.'}")
-
-
 @typing.overload
 def parse(schema: type[_T], value: Any, at: KeyPath = ()) -> _T: ...
 @typing.overload
@@ -218,51 +199,3 @@ def _complaint(problem: Any) -> str:
     text = re.sub(r"^(List|Tuple|String|Dictionary) should", "should", text)
     text = text.replace(" after validation", "")
     return text if text[-1] in ".?" else f"{text}, but is {problem['input']!r:.80}"
-
-
-@contextlib.contextmanager
-def located(*path: str | int) -> Iterator[None]:
-    """Adds a path to the errors of optimizers, schedules and groups built from that section."""
-    try:
-        yield
-    except FieldError as error:
-        raise error_at((*path, error.field), error.complaint) from None
-    except ConfigError as error:
-        if not path or str(error).startswith(spell(path)):
-            raise
-        raise ConfigError(f"{spell(path)}: {error}") from None
-
-
-def require_fact(value: _T | None, fact: str, needed_by: KeyPath) -> _T:
-    """Returns `value`. If it is None, raises an error that asks for the fact."""
-    if value is None:
-        flag = f"--{fact.replace('_', '-')}" if fact in COMMON_FACTS else f"--fact {fact}=..."
-        remedy = f"Pass {fact}=... (on the command line, {flag})"
-        raise error_at(needed_by, f"depends on {fact}, which only the run knows. {remedy}")
-    return value
-
-
-def warn_unused(path: KeyPath, known: Iterable[str] = ()) -> None:
-    """Warns about a key that its source also ignores, and suggests a similar one from `known`."""
-    near = suggestion(str(path[-1]), known)
-    warn(f"{spell(path)} is not used.{f' {near}' if near.startswith('Did') else ''}")
-
-
-def warn_differs(path: KeyPath, consequence: str) -> str:
-    """Warns about a key that changes training but is not applied. Returns it as a quirk."""
-    message = f"{spell(path)} is not applied: {consequence.removesuffix('.')}."
-    warn(message)
-    return f"Differs: {message}"
-
-
-def warn(message: str) -> None:
-    """Issues an `UnusedKeyWarning` that points at the user's call."""
-    warnings.warn(message, UnusedKeyWarning, stacklevel=_first_foreign_frame())
-
-
-def _first_foreign_frame() -> int:
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    return level

@@ -1,20 +1,14 @@
-"""Config sections in which a null means "not set", and checks of the facts."""
+"""Config sections in which a null means "not set"."""
 
 import difflib
 from collections.abc import Container, Mapping
 from typing import Any
 
-import numpy as np
 import pydantic
-from flax import nnx
 
-from jaxoptim.core.errors import TreeError
-from jaxoptim.core.names import Tree, named_leaves
-from jaxoptim.dialects.schema import KeyPath, PositiveCount, Section, error_at, parse
+from jaxoptim.dialects.messages import KeyPath, error_at
+from jaxoptim.dialects.schema import Section
 from jaxoptim.dialects.unread_settings import warn_unread_settings
-
-# Flax calls a norm's weight `scale`, and Linen numbers the modules that it names itself.
-BERT_NO_DECAY = ("*bias*", "*LayerNorm.weight*", "*LayerNorm.scale", "*LayerNorm_*.scale")
 
 
 class NullableSection(Section):
@@ -54,34 +48,3 @@ class SharedSection(NullableSection):
             if near and value is not None:
                 raise error_at((*at, key), f"is an unknown key. Did you mean {near[0]!r}?")
         warn_unread_settings(self.model_extra, at, but)
-
-
-def count_fact(value: Any, name: str) -> int | None:
-    """Checks a fact that is a positive count. Returns None if it was not given."""
-    return None if value is None else parse(PositiveCount, value, (name,))
-
-
-def globs_fact(value: Any, name: str) -> tuple[str, ...]:
-    """Checks a fact that is one glob or several."""
-    globs = [value] if isinstance(value, str) else parse(list[str], value, (name,))
-    if not globs or any(glob.startswith("!") for glob in globs):
-        raise error_at((name,), f"should be one or more globs without '!', but is {value!r:.80}")
-    return tuple(globs)
-
-
-def shapes_of(params: Tree) -> dict[str, tuple[int, ...]]:
-    """The shape of each parameter of a tree or an nnx model, by name."""
-    if isinstance(params, nnx.Module):
-        params = nnx.state(params, nnx.Param)
-    leaves = named_leaves(params)
-    if "" in leaves:
-        raise TreeError(
-            f"The parameters should be a tree or an nnx model, but their type is "
-            f"{type(params).__name__}. For a torch model, pass dict(model.named_parameters())."
-        )
-    return {name: tuple(np.shape(leaf)) for name, leaf in leaves.items()}
-
-
-def excluding(globs: tuple[str, ...]) -> tuple[str, ...]:
-    """The globs that exclude what `globs` match."""
-    return tuple(f"!{glob}" for glob in globs)

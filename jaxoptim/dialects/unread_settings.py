@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-from jaxoptim.dialects.schema import KeyPath, warn_differs
+from jaxoptim.dialects.messages import KeyPath, warn_differs
 
 _SETTINGS = {
     "optimizer setting": r"optim(i[sz]er)?s?(_(type|name|config|spec))?|momentum|(adam_)?betas",

@@ -6,8 +6,8 @@ import yaml
 
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.limits import MAX_DEPTH, MAX_REPEATED, TOO_DEEP, TOO_MANY
+from jaxoptim.dialects.messages import KeyPath
 from jaxoptim.dialects.repeated_keys import RepeatedKeys
-from jaxoptim.dialects.schema import KeyPath
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]

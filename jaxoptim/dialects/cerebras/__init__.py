@@ -21,9 +21,10 @@ from jaxoptim.dialects.cerebras import (
 )
 from jaxoptim.dialects.cerebras.freezing import frozen_group
 from jaxoptim.dialects.entry_points import Optimizer, shows_usage
+from jaxoptim.dialects.facts import count_fact, shapes_of
 from jaxoptim.dialects.files import load_config
-from jaxoptim.dialects.schema import Count, NonNegative, parse, unquoted, warn_differs, warn_unused
-from jaxoptim.dialects.sections import count_fact, shapes_of
+from jaxoptim.dialects.messages import warn_differs, warn_unused
+from jaxoptim.dialects.schema import Count, NonNegative, parse, unquoted
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules import Schedule

@@ -7,15 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.fields import FieldError
 from jaxoptim.core.registry import Entry
-from jaxoptim.dialects.schema import (
-    KeyPath,
-    check_blank,
-    error_at,
-    parse,
-    spell,
-    unquoted,
-    warn_unused,
-)
+from jaxoptim.dialects.messages import KeyPath, error_at, spell, warn_unused
+from jaxoptim.dialects.schema import check_blank, parse, unquoted
 
 Aliases: TypeAlias = Mapping[str, tuple[str | tuple[str, str], ...]]
 """Alternative keys for each argument. A pair of keys gives an argument that has two values."""

@@ -20,17 +20,8 @@ from jaxoptim.dialects.cerebras.structure import (
     lower,
     optimizer_names,
 )
-from jaxoptim.dialects.schema import (
-    KeyPath,
-    NonNegative,
-    Section,
-    check_blank,
-    error_at,
-    one_of,
-    parse,
-    unquoted,
-    warn_unused,
-)
+from jaxoptim.dialects.messages import KeyPath, error_at, warn_unused
+from jaxoptim.dialects.schema import NonNegative, Section, check_blank, one_of, parse, unquoted
 from jaxoptim.dialects.unread_settings import warn_unread_settings
 from jaxoptim.schedules.functions import as_schedule
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Sequence
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.globs import escape
-from jaxoptim.dialects.schema import KeyPath, error_at, require_fact
+from jaxoptim.dialects.facts import require_fact
+from jaxoptim.dialects.messages import KeyPath, error_at
 from jaxoptim.recipe.group import Group
 
 _WEIGHTS = ("weight", "kernel", "scale", "embedding")

@@ -8,7 +8,7 @@ from jaxoptim.core.errors import suggestion
 from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.cerebras.forms import Setup
 from jaxoptim.dialects.cerebras.schedulers import Scheduler
-from jaxoptim.dialects.schema import error_at, spell
+from jaxoptim.dialects.messages import error_at, spell
 from jaxoptim.recipe.group import Group
 from jaxoptim.schedules import scaled
 

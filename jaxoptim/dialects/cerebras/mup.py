@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxoptim.dialects.cerebras import quirks as quirk
-from jaxoptim.dialects.schema import KeyPath, Positive, parse, warn_differs
+from jaxoptim.dialects.messages import KeyPath, warn_differs
+from jaxoptim.dialects.schema import Positive, parse
 
 _BASE = "mup_base_"
 _DIMENSIONS = ("hidden_size", "filter_size", "d_model", "d_ff", "d_kv")

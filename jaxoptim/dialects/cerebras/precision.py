@@ -5,16 +5,15 @@ from typing import Annotated, Any
 from pydantic import WrapValidator
 
 from jaxoptim.dialects.cerebras import quirks as quirk
+from jaxoptim.dialects.messages import KeyPath, error_at
 from jaxoptim.dialects.schema import (
     Count,
     Flag,
-    KeyPath,
     NonNegative,
     Positive,
     PositiveCount,
     Section,
     canonical,
-    error_at,
     one_of,
     unquoted,
 )

@@ -10,7 +10,8 @@ from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import SCHEDULES, Entry
 from jaxoptim.dialects.cerebras import quirks as quirk
 from jaxoptim.dialects.cerebras.arguments import Aliases, Arguments, Keys, only_key, take_arguments
-from jaxoptim.dialects.schema import Count, KeyPath, error_at, one_of, parse, spell
+from jaxoptim.dialects.messages import KeyPath, error_at, spell
+from jaxoptim.dialects.schema import Count, one_of, parse
 from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.cerebras import nested
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.dialects.cerebras.arguments import Keys
-from jaxoptim.dialects.schema import KeyPath, error_at, parse
+from jaxoptim.dialects.messages import KeyPath, error_at
+from jaxoptim.dialects.schema import parse
 
 TRAINER_KEYS = ("optimizer", "schedulers", "precision", "loop")
 INIT_KEYS = {

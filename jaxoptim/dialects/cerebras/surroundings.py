@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.cerebras.arguments import Keys
 from jaxoptim.dialects.cerebras.mup import mup_factors
-from jaxoptim.dialects.schema import Count, KeyPath, PositiveCount, parse, warn_differs
+from jaxoptim.dialects.messages import KeyPath, warn_differs
+from jaxoptim.dialects.schema import Count, PositiveCount, parse
 from jaxoptim.dialects.unread_settings import warn_unread_settings
 from jaxoptim.transforms.accumulation import Accumulation
 

@@ -11,8 +11,8 @@ from jaxoptim.dialects.consistency.translation import detect as detect
 from jaxoptim.dialects.consistency.translation import translate
 from jaxoptim.dialects.entry_points import Optimizer, shows_usage
 from jaxoptim.dialects.files import read_with
+from jaxoptim.dialects.messages import warn_differs
 from jaxoptim.dialects.reading import with_facts
-from jaxoptim.dialects.schema import warn_differs
 
 __all__ = ["GradientCheck", "get_optimizer", "grad_sanity_check", "translate"]
 

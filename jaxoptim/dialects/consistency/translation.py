@@ -10,7 +10,10 @@ from pydantic import BeforeValidator
 
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.dialects.consistency import quirks as quirk
+from jaxoptim.dialects.facts import count_fact, globs_fact
+from jaxoptim.dialects.globs import BERT_NO_DECAY, excluding
 from jaxoptim.dialects.keywords import read_keywords
+from jaxoptim.dialects.messages import error_at, warn_differs
 from jaxoptim.dialects.schema import (
     Beta,
     Flag,
@@ -19,18 +22,10 @@ from jaxoptim.dialects.schema import (
     NonNegative,
     PositiveCount,
     Real,
-    error_at,
     one_of,
     parse,
-    warn_differs,
 )
-from jaxoptim.dialects.sections import (
-    BERT_NO_DECAY,
-    SharedSection,
-    count_fact,
-    excluding,
-    globs_fact,
-)
+from jaxoptim.dialects.sections import SharedSection
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.schedules.warmups import warmup_linear_flat

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxoptim.dialects.emmental import config as schema
-from jaxoptim.dialects.schema import KeyPath, Section
+from jaxoptim.dialects.messages import KeyPath
+from jaxoptim.dialects.schema import Section
 
 _LEARNER, _LOGGING = ("learner_config",), ("logging_config",)
 OPTIMIZER = (*_LEARNER, "optimizer_config")

@@ -8,7 +8,8 @@ from typing import Any
 from jaxoptim.core.errors import suggestion
 from jaxoptim.dialects.emmental import config as schema
 from jaxoptim.dialects.emmental import flags
-from jaxoptim.dialects.schema import KeyPath, Section, error_at, parse, warn, warn_unused
+from jaxoptim.dialects.messages import KeyPath, error_at, warn, warn_unused
+from jaxoptim.dialects.schema import Section, parse
 from jaxoptim.dialects.unread_settings import warn_unread_settings
 
 _FILE_KEYS = tuple(path[0] for path in flags.SECTIONS if len(path) == 1)

@@ -11,8 +11,10 @@ from jaxoptim.core.globs import escape
 from jaxoptim.core.names import Tree, map_named, named_leaves
 from jaxoptim.dialects.emmental.config import WITHOUT_DECAY
 from jaxoptim.dialects.emmental.settings import Settings
-from jaxoptim.dialects.schema import KeyPath, NonNegative, error_at, parse, require_fact
-from jaxoptim.dialects.sections import BERT_NO_DECAY
+from jaxoptim.dialects.facts import require_fact
+from jaxoptim.dialects.globs import BERT_NO_DECAY
+from jaxoptim.dialects.messages import KeyPath, error_at
+from jaxoptim.dialects.schema import NonNegative, parse
 
 
 class UserGroup(NamedTuple):

@@ -7,7 +7,8 @@ from jaxoptim.dialects.emmental import quirks as quirk
 from jaxoptim.dialects.emmental.config import UNLOGGED_METRIC, LoggingConfig
 from jaxoptim.dialects.emmental.forms import Sections
 from jaxoptim.dialects.emmental.settings import Settings
-from jaxoptim.dialects.schema import parse, warn_differs
+from jaxoptim.dialects.messages import warn_differs
+from jaxoptim.dialects.schema import parse
 from jaxoptim.recipe.loop import WEIGHTED_LOSS, Loop, TaskScheduler
 
 _RESUME = (

@@ -20,7 +20,8 @@ from jaxoptim.dialects.emmental.settings import Settings, read_settings
 from jaxoptim.dialects.emmental.translation import assemble, recipe_of
 from jaxoptim.dialects.entry_points import Optimizer, shows_usage
 from jaxoptim.dialects.files import read_with
-from jaxoptim.dialects.schema import Positive, error_at, located, parse, unquoted
+from jaxoptim.dialects.messages import error_at, located
+from jaxoptim.dialects.schema import Positive, parse, unquoted
 from jaxoptim.recipe.group import Group
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.compose import scaled

@@ -8,7 +8,8 @@ from jaxoptim.dialects.emmental import quirks as quirk
 from jaxoptim.dialects.emmental.config import UNLOGGED_METRIC
 from jaxoptim.dialects.emmental.settings import Settings
 from jaxoptim.dialects.keywords import cycled_momentum, refuse_set_elsewhere
-from jaxoptim.dialects.schema import KeyPath, error_at, located, unquoted
+from jaxoptim.dialects.messages import KeyPath, error_at, located
+from jaxoptim.dialects.schema import unquoted
 from jaxoptim.schedules import by_name
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.compose import Sequential

@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxoptim.dialects.emmental.config import LearnerConfig, OptimizerConfig, SchedulerConfig
 from jaxoptim.dialects.emmental.forms import Sections, read_sections
-from jaxoptim.dialects.schema import KeyPath, error_at, require_fact
-from jaxoptim.dialects.sections import count_fact
+from jaxoptim.dialects.facts import count_fact, require_fact
+from jaxoptim.dialects.messages import KeyPath, error_at
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jaxoptim.dialects.emmental.loop import loop_of, loop_quirks
 from jaxoptim.dialects.emmental.rates import plateau, rate_quirks, rates, scheduler_at
 from jaxoptim.dialects.emmental.settings import Settings, read_settings
 from jaxoptim.dialects.keywords import read_keywords, refuse_set_elsewhere, with_momentum
-from jaxoptim.dialects.schema import error_at, located
+from jaxoptim.dialects.messages import error_at, located
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.transforms.accumulation import Accumulation

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from jaxoptim.dialects.entry_points import OptimizerAndScheduler, shows_usage
+from jaxoptim.dialects.facts import shapes_of
 from jaxoptim.dialects.files import load_config, read_with
 from jaxoptim.dialects.reading import with_facts
 from jaxoptim.dialects.recap.config import LearningRate
@@ -13,7 +14,6 @@ from jaxoptim.dialects.recap.translation import KEYS as KEYS
 from jaxoptim.dialects.recap.translation import detect as detect
 from jaxoptim.dialects.recap.translation import translate
 from jaxoptim.dialects.schema import parse
-from jaxoptim.dialects.sections import shapes_of
 
 __all__ = ["build_optimizer", "compute_lr", "translate"]
 

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 
 import pydantic
 
-from jaxoptim.dialects.schema import Beta, Count, Flag, KeyPath, NonNegative, PositiveCount, located
+from jaxoptim.dialects.messages import KeyPath, located
+from jaxoptim.dialects.schema import Beta, Count, Flag, NonNegative, PositiveCount
 from jaxoptim.dialects.sections import NullableSection, SharedSection
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.recap import level, piecewise_constant

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxoptim.core.globs import escape
+from jaxoptim.dialects.facts import globs_fact
+from jaxoptim.dialects.globs import excluding
+from jaxoptim.dialects.messages import KeyPath, error_at, warn_differs
 from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import Embeddings, GenericOptimizer, TableOptimizer
-from jaxoptim.dialects.schema import KeyPath, error_at, warn_differs
-from jaxoptim.dialects.sections import excluding, globs_fact
 from jaxoptim.recipe.group import Group
 
 SHARED_GROUP = "dense_ebc"

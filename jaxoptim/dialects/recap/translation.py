@@ -6,6 +6,9 @@ from typing import Any
 
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.globs import escape
+from jaxoptim.dialects.facts import count_fact, globs_fact
+from jaxoptim.dialects.globs import excluding
+from jaxoptim.dialects.messages import KeyPath, error_at, spell, warn_differs, warn_unused
 from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import (
     File,
@@ -18,8 +21,7 @@ from jaxoptim.dialects.recap.config import (
 )
 from jaxoptim.dialects.recap.tables import SHARED_GROUP, group_for, table_groups
 from jaxoptim.dialects.recap.twhin import is_twhin, twhin_recipe
-from jaxoptim.dialects.schema import KeyPath, error_at, parse, spell, warn_differs, warn_unused
-from jaxoptim.dialects.sections import count_fact, excluding, globs_fact
+from jaxoptim.dialects.schema import parse
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.transforms.accumulation import Accumulation

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from jaxoptim.dialects.messages import KeyPath, error_at, spell, warn
 from jaxoptim.dialects.recap import quirks as quirk
 from jaxoptim.dialects.recap.config import GenericOptimizer, TwhinModel
 from jaxoptim.dialects.recap.tables import group_for, table_groups
-from jaxoptim.dialects.schema import KeyPath, error_at, parse, spell, warn
+from jaxoptim.dialects.schema import parse
 from jaxoptim.recipe.recipe import Recipe
 
 _Optimizer = TypeVar("_Optimizer", bound=GenericOptimizer)

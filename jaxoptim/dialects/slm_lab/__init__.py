@@ -7,9 +7,9 @@ import optax
 
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.dialects.entry_points import Optimizer, shows_usage
+from jaxoptim.dialects.facts import count_fact
 from jaxoptim.dialects.reading import with_facts
 from jaxoptim.dialects.schema import NonNegative, parse
-from jaxoptim.dialects.sections import count_fact
 from jaxoptim.dialects.slm_lab.clock import Clock
 from jaxoptim.dialects.slm_lab.nets import read_scheduler
 from jaxoptim.dialects.slm_lab.translation import KEYS as KEYS

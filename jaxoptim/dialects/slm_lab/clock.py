@@ -5,7 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoptim.dialects.schema import Count, KeyPath, PositiveCount, parse, require_fact
+from jaxoptim.dialects.facts import require_fact
+from jaxoptim.dialects.messages import KeyPath
+from jaxoptim.dialects.schema import Count, PositiveCount, parse
 from jaxoptim.dialects.sections import SharedSection
 from jaxoptim.schedules.base import Schedule
 from jaxoptim.schedules.stretch import PerEpoch, Strided

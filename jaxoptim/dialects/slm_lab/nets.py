@@ -14,16 +14,8 @@ from jaxoptim.dialects.keywords import (
     refuse_set_elsewhere,
     with_momentum,
 )
-from jaxoptim.dialects.schema import (
-    Flag,
-    KeyPath,
-    Positive,
-    error_at,
-    located,
-    one_of,
-    parse,
-    unquoted,
-)
+from jaxoptim.dialects.messages import KeyPath, error_at, located
+from jaxoptim.dialects.schema import Flag, Positive, one_of, parse, unquoted
 from jaxoptim.dialects.sections import SharedSection
 from jaxoptim.dialects.slm_lab import quirks as quirk
 from jaxoptim.dialects.slm_lab.clock import Clock

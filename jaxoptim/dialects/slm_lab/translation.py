@@ -9,16 +9,10 @@ from typing import Annotated, Any
 
 from jaxoptim.core.errors import ConfigError, listing, suggestion
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.dialects.schema import (
-    KeyPath,
-    NonNegative,
-    PositiveCount,
-    error_at,
-    parse,
-    warn_differs,
-    whole,
-)
-from jaxoptim.dialects.sections import SharedSection, count_fact, globs_fact
+from jaxoptim.dialects.facts import count_fact, globs_fact
+from jaxoptim.dialects.messages import KeyPath, error_at, warn_differs
+from jaxoptim.dialects.schema import NonNegative, PositiveCount, parse, whole
+from jaxoptim.dialects.sections import SharedSection
 from jaxoptim.dialects.slm_lab import quirks as quirk
 from jaxoptim.dialects.slm_lab.clock import SOFT_ACTOR_CRITICS, Clock, read_clock
 from jaxoptim.dialects.slm_lab.nets import Net, NetSpec, optimizer_names, read_net

@@ -3,16 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from jaxoptim.dialects.schema import (
-    Flag,
-    Fraction,
-    KeyPath,
-    NonNegative,
-    PositiveCount,
-    one_of,
-    parse,
-)
-from jaxoptim.dialects.sections import NullableSection, excluding
+from jaxoptim.dialects.globs import excluding
+from jaxoptim.dialects.messages import KeyPath
+from jaxoptim.dialects.schema import Flag, Fraction, NonNegative, PositiveCount, one_of, parse
+from jaxoptim.dialects.sections import NullableSection
 from jaxoptim.transforms.adaptive_clipping import AdaptiveClip
 from jaxoptim.transforms.averaging import Average
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from jaxoptim.core.registry import OPTIMIZERS, Entry
-from jaxoptim.dialects.schema import canonical, error_at
+from jaxoptim.dialects.messages import error_at
+from jaxoptim.dialects.schema import canonical
 
 # Each name with its class and the switches that it turns on.
 _TORCHS = {

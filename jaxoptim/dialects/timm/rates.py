@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from jaxoptim.core.errors import ConfigError
+from jaxoptim.dialects.messages import KeyPath, error_at
 from jaxoptim.dialects.schema import (
     Count,
     Flag,
-    KeyPath,
     NonNegative,
     Positive,
     PositiveCount,
-    error_at,
     one_of,
     parse,
 )

@@ -5,22 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from jaxoptim.core.matrices import Matrices
+from jaxoptim.dialects.facts import count_fact, globs_fact, require_fact
 from jaxoptim.dialects.frameworks import source_by_key
 from jaxoptim.dialects.keywords import read_keywords
-from jaxoptim.dialects.schema import (
-    Beta,
-    Flag,
-    NonNegative,
-    Positive,
-    PositiveCount,
-    error_at,
-    located,
-    one_of,
-    parse,
-    require_fact,
-    warn_differs,
-)
-from jaxoptim.dialects.sections import SharedSection, count_fact, globs_fact
+from jaxoptim.dialects.messages import error_at, located, warn_differs
+from jaxoptim.dialects.schema import Beta, Flag, NonNegative, Positive, PositiveCount, one_of, parse
+from jaxoptim.dialects.sections import SharedSection
 from jaxoptim.dialects.timm import quirks as quirk
 from jaxoptim.dialects.timm.loop import LoopFlags, read_loop
 from jaxoptim.dialects.timm.optimizers import named_optimizer

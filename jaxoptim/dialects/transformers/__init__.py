@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from jaxoptim.dialects.facts import count_fact
 from jaxoptim.dialects.frameworks import source_by_key
-from jaxoptim.dialects.schema import warn_differs
-from jaxoptim.dialects.sections import count_fact
+from jaxoptim.dialects.messages import warn_differs
 from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import KEYS as KEYS
 from jaxoptim.dialects.transformers.arguments import Arguments, read_arguments

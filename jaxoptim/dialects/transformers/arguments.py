@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator
 
 from jaxoptim.dialects.frameworks import framework_by_key
+from jaxoptim.dialects.messages import error_at, warn_unused
 from jaxoptim.dialects.schema import (
     Beta,
     Flag,
@@ -15,11 +16,9 @@ from jaxoptim.dialects.schema import (
     NonNegative,
     Positive,
     PositiveCount,
-    error_at,
     parse,
     real,
     unquoted,
-    warn_unused,
 )
 from jaxoptim.dialects.sections import SharedSection
 

@@ -8,8 +8,8 @@ from flax import nnx
 from jaxoptim.core import compat
 from jaxoptim.core.errors import suggestion
 from jaxoptim.core.globs import escape
-from jaxoptim.dialects.schema import error_at, located, warn_differs, warn_unused
-from jaxoptim.dialects.sections import globs_fact
+from jaxoptim.dialects.facts import globs_fact
+from jaxoptim.dialects.messages import error_at, located, warn_differs, warn_unused
 from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import Arguments, AxolotlArguments
 from jaxoptim.dialects.transformers.rates import Length, warmup_of

@@ -5,7 +5,8 @@ import math
 
 from jaxoptim.core.errors import suggestion
 from jaxoptim.core.registry import SCHEDULES
-from jaxoptim.dialects.schema import error_at, located, require_fact, warn_unused
+from jaxoptim.dialects.facts import require_fact
+from jaxoptim.dialects.messages import error_at, located, warn_unused
 from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import Arguments, AxolotlArguments
 from jaxoptim.schedules.base import Schedule

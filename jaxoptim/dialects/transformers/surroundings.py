@@ -1,6 +1,7 @@
 """The keys that change training in the Trainer or in a tool, but have no place in a recipe."""
 
-from jaxoptim.dialects.schema import error_at, unquoted, warn_differs
+from jaxoptim.dialects.messages import error_at, warn_differs
+from jaxoptim.dialects.schema import unquoted
 from jaxoptim.dialects.transformers.arguments import Arguments
 
 _REFUSED = {
