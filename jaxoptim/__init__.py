@@ -56,6 +56,7 @@ from jaxoptim.transforms.accumulation import Accumulation, accumulate
 from jaxoptim.transforms.adaptive_clipping import AdaptiveClip
 from jaxoptim.transforms.averaging import Average, average_weights, averaged_params
 from jaxoptim.transforms.clipping import clip_grad_norm, clip_grad_value
+from jaxoptim.transforms.compact import compact
 from jaxoptim.transforms.frozen import frozen
 from jaxoptim.transforms.guard import guard, scale_loss
 from jaxoptim.transforms.lookahead import Lookahead
@@ -108,6 +109,7 @@ __all__ = [
     "bert_adam",
     "clip_grad_norm",
     "clip_grad_value",
+    "compact",
     "dialects",
     "evaluation_params",
     "extend",

@@ -23,7 +23,7 @@ PUBLIC = {
         per_layer Cut
         radam read_config reduce_on_plateau report_metric restore restore_args rmsprop rprop save
         save_args scale_loss schedule schedules sgd slots_by_name sparse_adam step towers
-        Average average_weights value_and_grad
+        compact Average average_weights value_and_grad
     """,
     "jaxoptim.schedules": """
         Schedule chained constant cosine_annealing cosine_annealing_warm_restarts cyclic exponential
@@ -50,8 +50,6 @@ every_module = pytest.mark.parametrize("path", PUBLIC)
 
 
 def module_at(path):
-    if path.startswith("bridges"):
-        pytest.importorskip("torch")
     return importlib.import_module(path)
 
 

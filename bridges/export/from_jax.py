@@ -22,6 +22,7 @@ from jaxoptim.core.views import as_slices, by_parent, parent_of, views_in
 from jaxoptim.recipe.group import Group
 from jaxoptim.training.run import Run, storable_recipe
 from jaxoptim.transforms.accumulation import AccumulateState
+from jaxoptim.transforms.expansion import expanded
 from jaxoptim.transforms.guard import GuardState
 from jaxoptim.transforms.lookahead import Lookahead, LookaheadState, SyncState
 from jaxoptim.transforms.master_weights import MasterState
@@ -49,7 +50,7 @@ class RunContents:
                     "dataclasses.replace(run, params=..., opt_state=..., step=...) or Run.from_nnx."
                 )
         # Under nnx.Optimizer each array is in a Variable.
-        self._state = state = _unboxed(run.opt_state)
+        self._state = state = expanded(_unboxed(run.opt_state), run.params)
         self.views, rules = views_in(state), find_states(state, RuleState)
         self._nodes = {name: node for node in rules for name in node.names}
         self._slots = {

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxoptim.core import storage
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.layout import Axes
@@ -69,7 +70,8 @@ def _update(rule: Rule, k: Coefficients, leaf: Leaf) -> tuple[jax.Array, Slots]:
     real = real_dtype(dtype)
     rule = rule.cast(real)
     k = jax.tree.map(lambda x: x.astype(real) if _is_float_array(x) else x, dict(k))
-    arrays = jax.tree.map(lambda x: jnp.asarray(x, dtype), (leaf.grad, leaf.param, leaf.slots))
+    arrays = leaf.grad, leaf.param, storage.decoded(leaf.slots)
+    arrays = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
 
     def on_part(part: Any) -> tuple[jax.Array, Slots]:
         grad, param, slots = jax.tree.map(part, arrays)
@@ -79,7 +81,7 @@ def _update(rule: Rule, k: Coefficients, leaf: Leaf) -> tuple[jax.Array, Slots]:
     update, slots = on_part(jnp.real)
     if dtype != real:
         update, slots = jax.tree.map(jax.lax.complex, (update, slots), on_part(jnp.imag))
-    return update, {slot: slots[slot].astype(old.dtype) for slot, old in leaf.slots.items()}
+    return update, storage.encoded(slots, leaf.slots, k.get(storage.SEED), leaf.active)
 
 
 def _is_float_array(value: Any) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxoptim.core import masks
+from jaxoptim.core import masks, rounding, storage
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
@@ -77,9 +77,21 @@ class _Lifted(Stage):
         dtype = real_dtype(*map(jnp.result_type, leaves.values()))
         mirrored = collapse_masked(params)
 
-        def full_size(start: Any) -> Tree:
+        scales: dict[str, Slots] = {name: {} for name in leaves}
+
+        def full_size(slot: str, start: Any) -> Tree:
             start = start(count) if callable(start) else start
-            return jax.tree.map(lambda param: slot_like(param, start), mirrored)
+
+            def allocate(name: str, param: jax.Array) -> jax.Array:
+                narrow = storage.requested_dtype(slot, param)
+                if narrow is None or slot in self.rule.wide_slots():
+                    return slot_like(param, start)
+                array = storage.filled(param, start, narrow)
+                if array.dtype == jnp.int8:
+                    scales[name][storage.scale_name(slot)] = storage.scales(array, start)
+                return array
+
+            return map_named(allocate, mirrored)
 
         def scalars() -> Slots:
             starts = self.rule.scalar_slots().items()
@@ -88,10 +100,11 @@ class _Lifted(Stage):
 
         def local() -> dict[str, Slots]:
             if type(self.rule).local_slots is Rule.local_slots:  # It would not use the zeros.
-                return {name: {} for name in leaves}
-            return {n: self.rule.local_slots(slot_like(p), axes[n]) for n, p in leaves.items()}
+                return scales
+            own = {n: self.rule.local_slots(slot_like(p), axes[n]) for n, p in leaves.items()}
+            return {name: own[name] | scales[name] for name in leaves}
 
-        slots = {slot: full_size(start) for slot, start in self.rule.slots().items()}
+        slots = {slot: full_size(slot, start) for slot, start in self.rule.slots().items()}
         return RuleState(
             count=count,
             slots={self.rule.name: slots},
@@ -153,6 +166,8 @@ class _Lifted(Stage):
         rule = self.rule.at(state.count, **extra)
         t = jnp.asarray(optax.safe_increment(state.scalars["step"]))
         k = once(rule.coefficients(t, state.scalars))
+        if any(map(storage.is_narrow, jax.tree.leaves((state.slots, state.stacks)))):
+            k |= once({storage.SEED: rounding.seeds(state.names, t)})
         changes, state = update_all(rule, k, state, gradients, decays, axes)
 
         stepped = _stack([gradients[name].active for name in state.names])

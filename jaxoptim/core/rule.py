@@ -3,7 +3,7 @@
 import abc
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import jax
@@ -164,6 +164,13 @@ class Rule(Hyperparameters, abc.ABC):
     def slots(self) -> Mapping[str, Any]:
         """The full-size slots, with the value that each starts from."""
         return {}
+
+    def wide_slots(self) -> Collection[str]:
+        """The full-size slots that `compact` must leave in float32.
+
+        Name a slot here if it holds weights, or if the rule subtracts it from a nearly equal value.
+        """
+        return ()
 
     def scalar_slots(self) -> Mapping[str, float]:
         """The slots that hold one number a parameter, with the value that each starts from."""

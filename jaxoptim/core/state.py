@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
 from jaxoptim.core.stacks import stack_slots, unstack_slots
+from jaxoptim.core.storage import decoded
 from jaxoptim.core.views import with_parents
 
 _State = TypeVar("_State")
@@ -158,7 +159,9 @@ def slots_by_name(state: Tree) -> dict[str, dict[str, jax.Array]]:
         for index, (name, slots) in enumerate(slot_templates(node).items()):
             if name in found:
                 raise TreeError(f"Two optimizers serve {name!r}. Pass the state of one of them.")
-            found[name] = slots | {slot: node.scalars[slot][index] for slot in node.scalars}
+            found[name] = decoded(slots) | {
+                slot: node.scalars[slot][index] for slot in node.scalars
+            }
     return found
 
 

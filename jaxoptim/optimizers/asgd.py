@@ -28,6 +28,9 @@ class ASGD(Rule):
     def slots(self) -> Mapping[str, Any]:
         return {"ax": 0.0}
 
+    def wide_slots(self) -> tuple[str, ...]:
+        return ("ax",)
+
     def scalar_slots(self) -> Mapping[str, float]:
         return {"eta": 0.0, "mu": 1.0}
 

@@ -1,7 +1,7 @@
-"""The public factories that share a name with one of optax's, and take calls written for that.
+"""The public factories that share a name with one of optax's, and accept calls written for optax.
 
-Each of optax's arguments is passed on, or accepted where it changes nothing, or refused with a way
-out. The registry holds the plain factories, which have only their sources' arguments.
+Each of optax's arguments is supported, accepted where it changes nothing, or refused with advice.
+The registry holds the plain factories, which have only their sources' arguments.
 """
 
 import functools
@@ -17,6 +17,7 @@ from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.registry import OPTAX_ONLY
 from jaxoptim.transforms import lookahead as _lookahead
 from jaxoptim.transforms import plateau as _plateau
+from jaxoptim.transforms.slot_dtypes import with_slot_dtype
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -28,25 +29,29 @@ _RENAMED = {
     "slow_step_size": "alpha",
     "rtol": "threshold",
 }
-_FLOAT32 = (None, jnp.float32, "float32")
+# The argument that sets the dtype of the first moment, and that slot.
+_MOMENT_DTYPES = {
+    **dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam"), ("mu_dtype", "exp_avg")),
+    **dict.fromkeys(("lamb", "lion"), ("mu_dtype", "exp_avg")),
+    "muon": ("mu_dtype", "momentum_buffer"),
+    "sgd": ("accumulator_dtype", "momentum_buffer"),
+}
 # The values with which optax computes what the factory does without the argument.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("mu_dtype", "accumulator_dtype", "dtype_momentum"), _FLOAT32),
     **dict.fromkeys(("eps_root", "initial_scale", "decay_offset", "atol", "min_scale"), (0,)),
     **dict.fromkeys(("eps_in_sqrt", "bias_correction", "adaptive", "reset_state"), (False,)),
     **dict.fromkeys(("factored", "multiply_by_parameter_scale", "scale_init_precond"), (True,)),
     **dict.fromkeys(("momentum", "weight_decay_rate", "consistent_rms"), (None,)),
     **dict.fromkeys(("muon_weight_dimension_numbers", "linesearch"), (None,)),
+    "dtype_momentum": (None, jnp.float32, "float32"),
     "nesterov": (False,),
     "nadam.nesterov": (True,),
     "threshold": (5,),
     "accumulation_size": (1,),
     "preconditioning": ("frobenius",),
 }
-_WIDE_STATE = "The state is never narrower than float32 here, so leave it out."
 _MUON_ADAM = "Muon takes only matrices here. Give the rest jaxoptim.adamw, with jaxoptim.towers."
 _INSTEAD = {
-    **dict.fromkeys(("mu_dtype", "accumulator_dtype", "dtype_momentum"), _WIDE_STATE),
     **dict.fromkeys(("adam_b1", "adam_b2", "adam_eps_root", "adam_weight_decay"), _MUON_ADAM),
     "adam_learning_rate": _MUON_ADAM,
     "eps_root": "Of our factories, only adam and adamw have it.",
@@ -84,7 +89,8 @@ def _namesake(factory: Callable[_P, _T]) -> Callable[_P, _T]:
     name, signature = factory.__name__, inspect.signature(factory)
     package = "optax" if hasattr(optax, name) else "optax.contrib"
     theirs = inspect.signature(getattr(optax if package == "optax" else optax.contrib, name))
-    ours, by_place = signature.parameters, _by_place(signature)
+    ours, positional = signature.parameters, _positional_names(signature)
+    dtype_key, moment = _MOMENT_DTYPES.get(name, ("", ""))
 
     def refusal(key: str, value: Any) -> _CallError:
         if key not in theirs.parameters:
@@ -97,36 +103,40 @@ def _namesake(factory: Callable[_P, _T]) -> Callable[_P, _T]:
 
     @functools.wraps(factory)
     def call(*values: Any, **named: Any) -> _T:
-        # Past the factory's own positional arguments, the places are optax's.
-        places = [*by_place, *_by_place(theirs)[len(by_place) :]]
-        if len(values) > len(places):
-            raise _CallError(f"{name} takes at most {len(places)} arguments by position.")
+        # Past the factory's own positional arguments, the order is optax's.
+        order = [*positional, *_positional_names(theirs)[len(positional) :]]
+        if len(values) > len(order):
+            raise _CallError(f"{name} takes at most {len(order)} arguments by position.")
         arguments, named = {}, {k: v for k, v in named.items() if v is not _UNSET}
-        for given, value in (*zip(places, values, strict=False), *named.items()):
+        for given, value in (*zip(order, values, strict=False), *named.items()):
             key = _RENAMED.get(given, given) if given in theirs.parameters else given
             if key in arguments:
                 raise _CallError(f"{name} got {key} twice. Keep one.")
-            if key in ours:
+            if key in ours or key == dtype_key:
                 arguments[key] = 0.0 if key == "momentum" and value is None else value
             elif key not in theirs.parameters or not _is_neutral(name, key, value):
                 raise refusal(given, value)
+        dtype = arguments.pop(dtype_key, None)
         try:
             bound = signature.bind(**arguments)
         except TypeError as error:
-            usage = f"Call jaxoptim.{name}({', '.join(by_place[:3])}, ...)."
+            usage = f"Call jaxoptim.{name}({', '.join(positional[:3])}, ...)."
             raise _CallError(f"{name}: {error}. {usage}") from None
-        return factory(*bound.args, **bound.kwargs)
+        tx: Any = factory(*bound.args, **bound.kwargs)
+        if dtype is not None:
+            tx = with_slot_dtype(tx, moment, dtype, f"{name}: {dtype_key}")
+        return tx
 
     # `optax.inject_hyperparams` takes only what the signature has.
     kind, hint = inspect.Parameter.KEYWORD_ONLY, Annotated[Any, OPTAX_ONLY]
-    others = [key for key in theirs.parameters if key not in ours]
+    others = [key for key in {**theirs.parameters, dtype_key: None} if key and key not in ours]
     added = [inspect.Parameter(key, kind, default=_UNSET, annotation=hint) for key in others]
     vars(call)["__signature__"] = signature.replace(parameters=[*ours.values(), *added])
     call.__module__ = __name__  # Where pickle looks for it.
     return call
 
 
-def _by_place(signature: inspect.Signature) -> list[str]:
+def _positional_names(signature: inspect.Signature) -> list[str]:
     return [key for key, p in signature.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 

@@ -32,6 +32,10 @@ class RMSprop(Rule):
         }
         return {slot: 0.0 for slot in used if used[slot]}
 
+    def wide_slots(self) -> tuple[str, ...]:
+        # Rounded, their difference could be negative under the root.
+        return ("square_avg", "grad_avg") if self.centered else ()
+
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
         g, slots = leaf.grad, leaf.slots
         v = leaf.store("square_avg", self.second_moment(slots["square_avg"], g))

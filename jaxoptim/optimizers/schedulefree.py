@@ -40,6 +40,9 @@ class AdamWScheduleFree(Rule):
     def slots(self) -> Mapping[str, Any]:
         return {"z": 0.0, "exp_avg_sq": 0.0}
 
+    def wide_slots(self) -> tuple[str, ...]:
+        return ("z",)
+
     def scalar_slots(self) -> Mapping[str, float]:
         return {"started": 0.0, **_OF_THE_GROUP}
 

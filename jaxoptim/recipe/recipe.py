@@ -14,12 +14,14 @@ from jaxoptim.core.fields import AS_TUPLE, Count, Flag
 from jaxoptim.core.names import Tree
 from jaxoptim.core.optax_adapter import stage_of
 from jaxoptim.core.stage import Method, Stage, Wrapper
+from jaxoptim.core.storage import Storage
 from jaxoptim.recipe.group import Bound, Group
 from jaxoptim.recipe.loop import Loop
 from jaxoptim.transforms.accumulation import Accumulation
 from jaxoptim.transforms.adaptive_clipping import AdaptiveClip
 from jaxoptim.transforms.averaging import Average
 from jaxoptim.transforms.clipping import NormType
+from jaxoptim.transforms.compact import compact
 from jaxoptim.transforms.guard import CANNOT_HOLD, guard
 from jaxoptim.transforms.loss_scale import LossScale
 from jaxoptim.transforms.master_weights import master_weights
@@ -46,6 +48,8 @@ class Recipe(Data, kind="recipe"):
         skip_nonfinite: Whether a step with a non-finite gradient is skipped in any case.
         hold_schedules: Whether a skipped step holds the schedules too. See `guard`.
         master_weights: Whether half-precision parameters get float32 masters.
+        compact: How `jaxoptim.compact` stores the slots, or None for float32. Half-precision
+            parameters then get a remainder, and never a master.
         accumulation: How micro-batches are gathered into updates, if they are.
         average: Settings for `average_weights`, if an average of the parameters is kept.
         plateau: Settings for a `reduce_on_plateau` around all groups, which sees every call.
@@ -71,6 +75,7 @@ class Recipe(Data, kind="recipe"):
     skip_nonfinite: Flag = False
     hold_schedules: Flag = False
     master_weights: Flag = False
+    compact: Storage | None = None
     accumulation: Accumulation | None = None
     average: Average | None = None
     plateau: Plateau | None = None
@@ -101,6 +106,7 @@ class Recipe(Data, kind="recipe"):
         """The transformation.
 
         From the outside in: cuts, plateau, accumulation, average, guard, masters, towers.
+        `compact` replaces the masters.
 
         Args:
             transforms: Your own transformation for some groups, by name, in place of their
@@ -113,7 +119,9 @@ class Recipe(Data, kind="recipe"):
         tx = Towers(listed, self.unclaimed).as_optax()
         if self.adaptive_clip is not None:
             tx = self.adaptive_clip.wrap(tx)
-        if self.master_weights:
+        if self.compact is not None:
+            tx = compact(tx, self.compact)
+        elif self.master_weights:
             tx = master_weights(tx)
         skip = self.skip_nonfinite or self.loss_scale is not None
         if skip or self.max_norm is not None or self.clip_value is not None:

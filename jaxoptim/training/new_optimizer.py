@@ -14,6 +14,8 @@ from jaxoptim.core.views import by_parent, leaf_of, views_in
 from jaxoptim.training.carry_over import carry_over
 from jaxoptim.training.counts import count_calls, count_pending, number
 from jaxoptim.transforms.accumulation import AccumulateState, schedules_count_calls
+from jaxoptim.transforms.compact import CompactState
+from jaxoptim.transforms.expansion import compacted_like, expanded, narrow_parts
 from jaxoptim.transforms.guard import GuardState, loss_scale_of
 from jaxoptim.transforms.plateau import Patience, plateau_modes
 from jaxoptim.transforms.restarts import forget_rate
@@ -26,20 +28,26 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
     """The state with which `tx` goes on from where `run` stands."""
     updates, calls = run.updates, run.calls
     was_by_call, by_call = (schedules_count_calls(stage_of(each)) for each in (run.tx, tx))
-    accumulates = bool(find_states(jax.eval_shape(tx.init, run.params), AccumulateState))
+    old, template = run.opt_state, jax.eval_shape(tx.init, run.params)
+    accumulates = bool(find_states(template, AccumulateState))
     # Each call is now an update, so schedules that counted calls stay where they are.
     recount = was_by_call and not accumulates
     old_modes, modes = (plateau_modes(stage_of(each)) for each in (run.tx, tx))
+    # Where the storage changes, the state goes through full precision.
+    converts = _storage(old) != _storage(template)
+    wide_tx = tx._replace(init=lambda params: expanded(tx.init(params), params))
     state = carry_over(
-        run.opt_state,
+        expanded(old, run.params) if converts else old,
         run.params,
-        tx,
+        wide_tx if converts else tx,
         notes,
         updates=calls if recount else updates,
         calls=calls,
         recount=recount,
         afresh=["Patience"] if old_modes and modes and old_modes != modes else [],
     )
+    if converts:
+        state = compacted_like(template, state, run.params)
     state = _with_window_rescaled(run.opt_state, _with_loss_scale(run, tx, state, notes))
 
     if was_by_call != by_call and accumulates and updates != calls:
@@ -67,6 +75,10 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
             "recipe with cuts."
         )
     return forget_rate(state)
+
+
+def _storage(state: Any) -> tuple[Any, ...]:
+    return narrow_parts(state), bool(find_states(state, CompactState))
 
 
 def _taken_whole(run: "Run", tx: optax.GradientTransformation, state: Any) -> list[str]:

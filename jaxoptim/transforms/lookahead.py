@@ -59,7 +59,7 @@ class Lookahead(Data, kind="lookahead"):
 
     def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """`lookahead(tx, ...)` with these settings."""
-        return _SlowWeights(self, stage_of(tx)).as_optax()
+        return SlowWeights(self, stage_of(tx)).as_optax()
 
 
 class LookaheadState(NamedTuple):
@@ -78,7 +78,7 @@ class SyncState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _SlowWeights(Stage):
+class SlowWeights(Stage):
     settings: Lookahead
     inner: Stage
 

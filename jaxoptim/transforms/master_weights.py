@@ -21,7 +21,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     Each parameter is its master, rounded, so updates too small for half precision still add up.
     Where something else has changed a parameter, its master follows. Updates are float32.
     """
-    return _Masters(stage_of(tx)).as_optax()
+    return Masters(stage_of(tx)).as_optax()
 
 
 class MasterState(NamedTuple):
@@ -31,23 +31,27 @@ class MasterState(NamedTuple):
     inner: Any
 
 
-def _is_half(leaf: Any) -> bool:
+def is_half(leaf: Any) -> bool:
+    """Whether `leaf` has a floating-point dtype that is narrower than float32."""
     dtype = jnp.result_type(leaf)
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
-def _widen(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_half(x) else x, tree)
+def widen(tree: Tree) -> Tree:
+    """`tree` with its half-precision leaves in float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x) else x, tree)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Masters(Stage):
+class Masters(Stage):
+    """The stage behind `master_weights`."""
+
     inner: Stage
 
     def init(self, params: Tree) -> MasterState:
-        wide = _widen(params)
+        wide = widen(params)
         inner = self.inner.init(wide)
-        halves = {n for n, p in named_leaves(params).items() if _is_half(p)} - frozen_names(inner)
+        halves = {n for n, p in named_leaves(params).items() if is_half(p)} - frozen_names(inner)
         masters = map_named(lambda name, p: p if name in halves else optax.MaskedNode(), wide)
         return MasterState(masters, inner)
 
@@ -58,24 +62,25 @@ class _Masters(Stage):
             raise TreeError("master_weights reads the parameters. Pass them to update.")
         masters, halves = _current(state, params), named_leaves(params)
         wide = with_leaves(params, masters)
-        updates, inner = self.inner.update(_widen(updates), state.inner, wide, **extra)
+        updates, inner = self.inner.update(widen(updates), state.inner, wide, **extra)
         changes = named_leaves(updates)
         for name, master in masters.items():
             masters[name] = (master + changes[name]).astype(master.dtype)
-            changes[name] = _delta(halves[name], masters[name])
+            rounded = masters[name].astype(halves[name].dtype).astype(master.dtype)
+            changes[name] = update_to(halves[name], rounded)
         return with_leaves(updates, changes), MasterState(
             with_leaves(state.masters, masters), inner
         )
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         wide = with_leaves(params, _current(state, params))
-        wide, inner = self.inner.step(_widen(grads), state.inner, wide, **extra)
+        wide, inner = self.inner.step(widen(grads), state.inner, wide, **extra)
         masters = with_leaves(state.masters, named_leaves(wide))
         return optax.tree.cast_like(wide, params), MasterState(masters, inner)
 
 
 def _current(state: MasterState, params: Tree) -> dict[str, jax.Array]:
-    """The masters, but for entries whose parameter was set from outside, as by a `lookahead`."""
+    """The masters, except for entries whose parameter was set from outside, as by a `lookahead`."""
     check_kind(state, MasterState, "master_weights")
     halves = named_leaves(params)
     return {
@@ -84,7 +89,7 @@ def _current(state: MasterState, params: Tree) -> dict[str, jax.Array]:
     }
 
 
-def _delta(param: jax.Array, master: jax.Array) -> jax.Array:
-    """What takes `param` to the rounded master. In half precision it would miss now and then."""
-    delta = master.astype(param.dtype).astype(master.dtype) - param
+def update_to(param: jax.Array, target: jax.Array) -> jax.Array:
+    """The float32 update that takes `param` to `target`. One in half precision could miss it."""
+    delta = target - param
     return jnp.where(delta == 0, no_update(delta), delta)

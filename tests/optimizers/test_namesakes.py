@@ -91,8 +91,8 @@ def test_optaxs_arguments_are_no_settings_of_a_class_that_reuses_a_factory(monke
 
 
 def test_a_refusal_shows_the_way():
-    with pytest.raises(ConfigError, match=r"mu_dtype.*float32.*optax\.adam"):
-        jaxoptim.adam(0.1, mu_dtype=jnp.bfloat16)
+    with pytest.raises(ConfigError, match=r"mu_dtype.*bfloat16.*compact"):
+        jaxoptim.adam(0.1, mu_dtype=jnp.int8)
     with pytest.raises(TypeError, match="Did you mean 'nesterov'"):
         jaxoptim.adam(0.1, nesterow=True)
     with pytest.raises(ConfigError, match="no argument 'nesterov'"):

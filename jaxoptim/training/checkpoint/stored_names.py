@@ -13,6 +13,7 @@ from jaxoptim.core.state import FrozenState, RuleState
 from jaxoptim.core.views import ViewsState
 from jaxoptim.transforms.accumulation import AccumulateState
 from jaxoptim.transforms.averaging import AverageState
+from jaxoptim.transforms.compact import CompactState
 from jaxoptim.transforms.guard import GuardState
 from jaxoptim.transforms.lookahead import LookaheadState, SyncState
 from jaxoptim.transforms.master_weights import MasterState
@@ -23,6 +24,7 @@ from jaxoptim.transforms.restarts import ResetState
 _OURS: dict[type, tuple[str, str]] = {
     AccumulateState: ("accumulate", "AccumulateState"),
     AverageState: ("average", "AverageState"),
+    CompactState: ("compact", "CompactState"),
     FrozenState: ("frozen", "FrozenState"),
     GuardState: ("guard", "GuardState"),
     LookaheadState: ("lookahead", "LookaheadState"),
