@@ -8,6 +8,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # On import, bitsandbytes would look for a k
 # Each worker and child process has one core, so more threads for a job only add overhead.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # Only profilers read these.
 
 import jax
 import pytest
