@@ -1,4 +1,4 @@
-"""Small harm to nested data and to bytes, as editing, merging and copying do it."""
+"""Small random damage to nested data and to bytes, like that from editing, merging or copying."""
 
 import copy
 import math

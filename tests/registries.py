@@ -1,4 +1,4 @@
-"""Keeps what one test registers from all others."""
+"""Hides what one test registers from all other tests."""
 
 from jaxoptim.core.registry import OPTIMIZERS
 

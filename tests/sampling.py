@@ -1,4 +1,4 @@
-"""A pytest plugin that thins the suite, for the runs on other versions of the dependencies."""
+"""A pytest plugin that samples the suite, for the runs on other versions of the dependencies."""
 
 import collections
 import hashlib

@@ -1,4 +1,4 @@
-"""Optimizers that a user adds, held against their own torch classes."""
+"""Optimizers that a user adds, checked against their own torch classes."""
 
 import dataclasses
 
@@ -43,7 +43,7 @@ def belief(learning_rate=0.01, b1=0.9, b2=0.99, eps=1e-6, *, weight_decay=0.0, m
 
 
 class Belief(torch.optim.Optimizer):
-    """It has the settings and slots of an old Adam, so a state dict cannot tell the two apart."""
+    """It has the settings and slots of an old Adam, so their state dicts look the same."""
 
     def __init__(self, params, lr=0.01, betas=(0.9, 0.99), eps=1e-6, weight_decay=0.0, **more):
         super().__init__(
@@ -213,7 +213,7 @@ def test_parity_names_the_slot_and_a_namesake_gets_no_looser_bound():
 
 @every_class
 @pytest.mark.parametrize("steps", [0, 5])
-def test_there_and_back(kind, steps):
+def test_a_round_trip(kind, steps):
     add(kind)
     old, new = objects(kind, steps), objects(kind, 0, seed=1)
     run = bridges.from_torch(*old)
@@ -357,7 +357,7 @@ def test_the_bridge_loses_no_setting(tmp_path):
         bridges.from_torch(model, hiding)
 
 
-def test_a_subclass_with_another_step_is_not_taken_for_the_registered_class():
+def test_a_subclass_with_another_step_is_not_mistaken_for_the_registered_class():
     add()
     with pytest.raises(MigrationError, match="CountsInGroups has a step that jaxoptim does not"):
         bridges.from_torch(*objects(CountsInGroups))
@@ -404,7 +404,7 @@ def test_a_bad_registration_changes_nothing(factory, options, message):
         ({"slots": lambda self: ["mu"]}, "slots should return"),
     ],
 )
-def test_a_slip_in_a_rule_is_named(methods, message):
+def test_a_mistake_in_a_rule_is_named(methods, message):
     def take_a_step():
         tx = extend.lift(type("Slip", (FadingRule,), methods)(learning_rate=0.1))
         tx.update(jnp.ones(2), tx.init(jnp.ones(2)))
@@ -413,7 +413,7 @@ def test_a_slip_in_a_rule_is_named(methods, message):
         take_a_step()
 
 
-def test_a_name_without_its_source_is_pointed_to_it():
+def test_the_error_for_a_name_without_its_source_names_the_source():
     add()
     with pytest.raises(ConfigError, match="pass source='lab'"):
         jaxoptim.optimizer("Belief")
@@ -427,5 +427,5 @@ def test_a_rule_needs_a_name():
         Nameless(learning_rate=0.1)
 
 
-def test_just_the_built_in_sources_are_closed():
+def test_only_the_built_in_sources_are_closed():
     assert {entry.source for entry in (*OPTIMIZERS, *SCHEDULES)} <= set(BUILT_IN_SOURCES)

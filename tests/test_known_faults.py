@@ -243,7 +243,7 @@ def test_lbfgs_takes_its_arguments_through_nnx(style, x64):
 
 
 def longest_chain(jaxpr):
-    """The most equations that wait for each other."""
+    """The length of the longest chain of dependent equations."""
     depths = {}
     for equation in jaxpr.eqns:
         depth = 1 + max((depths.get(id(each), 0) for each in equation.invars), default=0)

@@ -1,4 +1,4 @@
-"""The notebooks are fit for Colab, and run. Each asserts its own claims."""
+"""The notebooks are set up for Colab, and they run. Each asserts its own claims."""
 
 import json
 import re

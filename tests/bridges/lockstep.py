@@ -98,7 +98,7 @@ def advance(run, calls, overflows=(), compiled=False):
 
 
 def assert_weights(params, start, end):
-    """They may differ by 1e-4 of the distance that torch moved, and by float32's rounding."""
+    """Compares weights, within 1e-4 of the distance that torch moved plus float32's rounding."""
     assert set(params) == set(end)
     moved = max(np.abs(end[name] - start[name]).max() for name in end)
     assert moved > 0
@@ -107,7 +107,7 @@ def assert_weights(params, start, end):
 
 
 def assert_continues(runs, model, optimizer, after=None, steps=range(4, 10), before=None):
-    """Torch goes on for `steps`, and each run must reach the same weights."""
+    """Continues in torch for `steps`, and checks that each run reaches the same weights."""
     start = weights_of(model)
     train(model, optimizer, after, steps, before)
     for run in runs:
@@ -165,7 +165,7 @@ def noted(run, *words):
 
 
 def cautioned(run, *words):
-    """Whether a note with these words is set apart, with all such notes before the others."""
+    """Whether a note with these words is marked as a warning, and all warnings come first."""
     marked = [note for note in run.notes if note.startswith("Warning: ")]
     assert list(run.notes[: len(marked)]) == marked
     return any(says(note, *words) for note in marked)
@@ -173,7 +173,7 @@ def cautioned(run, *words):
 
 @contextlib.contextmanager
 def refused(*words):
-    """Expects a `MigrationError` that has these words, and that calls no sound file damaged."""
+    """Expects a `MigrationError` that has these words, and does not call the file damaged."""
     with pytest.raises(jaxoptim.MigrationError) as caught:
         yield caught
     assert says(caught.value, *words), cause(caught.value)
@@ -201,7 +201,7 @@ def assert_loud(migrate, *words):
 
 
 def with_remedies(migrate, **known):
-    """The run. After each refusal, it adds the first of `known` that the message asks for."""
+    """Returns the run. After each error, retries with the first of `known` that it asks for."""
     given = {}
     while True:
         run, error, _ = attempt(migrate, **given)
@@ -214,7 +214,7 @@ def with_remedies(migrate, **known):
 
 
 def quietly(migrate, *args, **kwargs):
-    """The run, which must come without a `MigrationWarning`."""
+    """Returns the run, and checks that there is no `MigrationWarning`."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", jaxoptim.MigrationWarning)
         return migrate(*args, **kwargs)

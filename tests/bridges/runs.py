@@ -1,4 +1,4 @@
-"""Torch runs to save, and the check that a loaded one goes on as torch does."""
+"""Torch runs to save, and the check that a loaded one continues as torch does."""
 
 import numpy as np
 import torch
@@ -57,7 +57,7 @@ def save(path, model, optimizer, scheduler=None, **more):
 
 
 def assert_continues(run, model, optimizers, schedulers=(), steps=4, calls=1, scale=1, **loop):
-    """Goes on in torch and in JAX. They may differ by 1e-4 of the distance moved."""
+    """Continues in torch and in JAX. They may differ by 1e-4 of the distance moved."""
     start = {name: param.detach().clone() for name, param in model.named_parameters()}
     params, state, span = run.params, run.opt_state, range(run.step, run.step + steps)
     assert set(params) == set(start)

@@ -44,7 +44,7 @@ def assert_holds(run, model, optimizer):
             np.testing.assert_array_equal(slots[name][slot].astype("float32"), value.float())
 
 
-def test_a_plain_checkpoint_goes_on_as_torch_does(path):
+def test_a_plain_checkpoint_continues_as_torch_does(path):
     model = Net()
     by_rank = [[p for p in model.parameters() if p.ndim == rank] for rank in (2, 1)]
     groups = [{"params": by_rank[0]}, {"params": by_rank[1], "weight_decay": 0.0}]
@@ -84,7 +84,7 @@ def test_the_parts_are_found_under_any_keys(path, layout):
     assert_holds(bridges.load(path), model, optimizer)
 
 
-def test_objects_that_were_pickled_whole_tell_their_class_and_names(path):
+def test_pickled_objects_supply_their_class_and_names(path):
     model, optimizer = trained(params=lambda m: list(m.parameters())[::-1])
     torch.save({"model": model, "optimizer": optimizer}, path)
     assert_holds(bridges.load(path), model, optimizer)
@@ -132,7 +132,7 @@ def test_weights_picks_between_two_models(path):
     assert_holds(bridges.load(path, weights="state_dict"), model, optimizer)
 
 
-def test_a_copy_under_a_usual_key_is_not_taken_for_the_model(tmp_path, path):
+def test_a_copy_under_a_usual_key_is_not_mistaken_for_the_model(tmp_path, path):
     model, optimizer = trained(small())
     content = {"generator": model.state_dict(), "optimizer": optimizer.state_dict()}
     torch.save(content | {"ema": {"state_dict": small(1).state_dict()}}, path)
@@ -194,7 +194,7 @@ def test_arguments_of_the_wrong_type_are_refused(path, arguments, message):
         bridges.load(save(path, *trained(small())), **arguments)
 
 
-def test_a_folder_of_jaxoptims_own_is_sent_to_restore(tmp_path):
+def test_the_error_for_a_jaxoptim_folder_points_to_restore(tmp_path):
     jaxoptim.save(tmp_path, jaxoptim.Run.start({"w": jnp.ones(2)}, jaxoptim.sgd(0.1)))
     with pytest.raises(MigrationError, match=r"jaxoptim\.restore opens it"):
         bridges.load(tmp_path)
@@ -242,7 +242,7 @@ def test_stored_names_beat_any_order(path):
     assert_holds(run, wrapped["_orig_mod"], optimizer)
 
 
-def test_an_ambiguity_lists_its_candidates_and_each_way_out_settles_it(path):
+def test_an_ambiguity_lists_its_candidates_and_each_remedy_resolves_it(path):
     model, optimizer = trained(params=without_a)
     save(path, model, optimizer)
     order = ["embed.weight", "b.weight", "b.bias", "norm.weight", "norm.bias"]
@@ -270,7 +270,7 @@ def test_an_ambiguity_lists_its_candidates_and_each_way_out_settles_it(path):
         assert run.recipe.group_of("a.weight").optimizer is None
 
 
-def test_a_live_optimizer_tells_groups_that_shapes_cannot(path):
+def test_a_live_optimizer_separates_groups_that_shapes_cannot(path):
     def groups(model):
         return [
             {"params": [p for n, p in model.named_parameters() if ("bias" in n) == b]}
@@ -333,7 +333,7 @@ def test_sorted_parameters_fit_nothing_and_say_so(path):
         bridges.load(path)
 
 
-def test_a_parameter_without_state_stays_frozen_unless_told_otherwise(path):
+def test_a_parameter_without_state_stays_frozen_by_default(path):
     model = Net()
     model.a.weight.requires_grad_(False)
     model, optimizer = trained(model)
@@ -357,7 +357,7 @@ def test_a_model_may_sit_under_a_prefix(path):
     "name",
     "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD".split(),  # noqa: SIM905
 )
-def test_each_of_torchs_classes_is_told_from_its_keys(path, name):
+def test_each_torch_class_is_detected_from_its_keys(path, name):
     model = nn.Linear(3, 2, bias=False)
     optimizer = getattr(optim, name)(model.parameters(), lr=0.05)
     train(model, optimizer)
@@ -418,20 +418,20 @@ def test_a_class_that_the_file_contradicts_is_refused(path, kind, claim):
         bridges.load(path, optimizer=claim)
 
 
-def test_without_decay_the_two_are_the_same(path):
+def test_without_decay_adam_and_adamw_are_the_same(path):
     model, optimizer = trained(small(), kind=optim.Adam)
     assert_continues(bridges.load(save_as_torch_1_5(path, model, optimizer)), model, optimizer)
 
 
 @pytest.mark.parametrize("value", [True, 0.5, (0.7, 1.0)])
-def test_a_third_partys_optimizer_is_not_taken_for_torchs(path, value):
+def test_a_third_partys_optimizer_is_not_mistaken_for_torchs(path, value):
     save_as_torch_1_5(path, *trained(small()), nus=value)
     with pytest.raises(MigrationError, match=r"has no 'nus'.*import the module"):
         bridges.load(path)
     assert noted(bridges.load(path, optimizer="AdamW"), "'nus', which AdamW does not read")
 
 
-def test_a_loaded_dict_is_not_taken_for_a_list_of_files():
+def test_a_loaded_dict_is_not_mistaken_for_a_list_of_files():
     with pytest.raises(MigrationError, match="Pass a file, a folder or a list of files"):
         bridges.load({"model": {}})
 

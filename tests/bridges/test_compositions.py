@@ -1,4 +1,4 @@
-"""Random runs, each of which goes on as torch does or is refused with our own error.
+"""Random runs, each of which continues as torch does or is refused with our own error.
 
 A seed gives an optimizer, its groups, schedulers, clipping, accumulation, the step of the
 migration and its route. Rates are compared over the whole run, and weights over a few updates.

@@ -28,7 +28,7 @@ def special_names():
 
 
 def words_of(file):
-    """The identifiers and strings of its code, less docstrings and the command line's help."""
+    """The identifiers and strings of its code, without docstrings or the command line's help."""
     tree = ast.parse(file.read_bytes())
     prose = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.arg)):

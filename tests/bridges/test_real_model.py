@@ -1,4 +1,4 @@
-"""all-MiniLM-L6-v2 leaves the Hugging Face Trainer part-way, and goes on in Flax."""
+"""all-MiniLM-L6-v2 leaves the Hugging Face Trainer part-way, and continues in Flax."""
 
 import dataclasses
 import itertools

@@ -70,7 +70,7 @@ def test_a_stock_state_keeps_its_dtypes_under_unscaled_gradients():
     chex.assert_trees_all_equal_dtypes(train(tx, params, [params])[1], tx.init(params))
 
 
-def test_our_wrapper_inside_a_stock_chain_sees_to_inactive_parameters_itself():
+def test_our_wrapper_inside_a_stock_chain_handles_inactive_parameters_itself():
     tx = jaxoptim.guard(optax.chain(jaxoptim.accumulate(optax.sgd(1.0), 2, "sum")))
     params, state, advance = ONES, tx.init(ONES), jit_step(tx)
     for b in (True, False, False, True):

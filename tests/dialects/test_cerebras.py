@@ -369,7 +369,7 @@ def test_without_groups_everything_decays():
 
 
 @pytest.mark.parametrize("under", ["", "params."])
-def test_a_module_that_holds_more_than_a_gain_is_no_norm(under):
+def test_a_module_with_more_than_a_gain_is_not_a_norm(under):
     decayed = {"scale": (), "up.scale": (), "up.fc.weight": (2, 3), "q.scale": (2,)}
     decayed["q.kernel"] = (3, 2)
     shapes = decayed | {"up.first.scale": (2,), "last.weight": (2, 3), "last.bias": (2, 3)}

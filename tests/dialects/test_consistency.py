@@ -179,7 +179,7 @@ def test_fix_bert_freezes_it(optim):
         recipe.build().init({"w": jnp.ones(1)})
 
 
-def test_optimizer_is_not_passed_over_for_the_default():
+def test_optimizer_is_not_ignored_for_the_default():
     with pytest.raises(ConfigError, match=r"optimizer is an unknown key.*'optim'"):
         consistency.get_optimizer({"optimizer": "adagrad"}, total_steps=10)
 

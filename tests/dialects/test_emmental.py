@@ -69,7 +69,7 @@ def test_recorded_runs(run, x64):
     np.testing.assert_allclose(momentum, run["momentum"], rtol=1e-12)
 
 
-def test_default_plateau_metric_is_mended():
+def test_default_plateau_metric_is_fixed():
     runs = {run["id"]: run for run in RUNS}
     recipe = recorded_recipe(runs["plateau_default_metric"])
     assert any("plateau metric" in quirk for quirk in recipe.quirks)
@@ -327,7 +327,7 @@ def test_keys_that_are_not_applied_get_one_warning(config, message):
     assert len(caught) == 1
 
 
-def test_emmentals_entry_points_show_ours():
+def test_emmentals_entry_points_get_an_error_that_shows_our_form():
     with pytest.raises(ConfigError, match=r"jaxoptim.learn\(model"):
         from jaxoptim.dialects.emmental import EmmentalLearner  # noqa: F401
     with pytest.raises(ConfigError, match="Call it as"):

@@ -1,4 +1,4 @@
-"""Each stack's own call works, or gets an error that shows ours."""
+"""A call in a stack's original form works, or gets an error that shows our form."""
 
 import argparse
 import copy
@@ -49,7 +49,7 @@ def assert_steps(tx):
         (lambda: recap.build_optimizer(PARAMS, config=SGD), r"params, optimizer_config"),
     ],
 )
-def test_a_call_in_the_stacks_form_shows_ours(call, ours):
+def test_a_call_in_the_original_form_gets_an_error_that_shows_our_form(call, ours):
     with pytest.raises(ConfigError, match=ours):
         call()
 

@@ -134,7 +134,7 @@ def test_errors_name_the_file_and_the_cause(write, name, content, message):
     assert message in str(caught.value)
 
 
-def test_a_file_over_a_limit_is_told_the_limit(write):
+def test_the_error_for_a_file_over_a_limit_states_the_limit(write):
     with pytest.raises(ConfigError, match="comments are read only up to 8,388,608 bytes"):
         jaxoptim.read_config(write("// a\n{}" + " " * MAX_JSON5_BYTES, "params.cfg"))
     with (path := write("")).open("wb") as file:

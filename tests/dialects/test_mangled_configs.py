@@ -1,4 +1,4 @@
-"""A mangled config of any stack is refused with our error, or gives a sound recipe."""
+"""A mangled config of any stack is refused with our error, or gives a valid recipe."""
 
 import json
 import random
@@ -61,10 +61,10 @@ def test_a_huge_number_raises_no_overflow_error(key, value):
 
 
 @pytest.mark.parametrize("config", [{"name": "Adm"}, {"name": "Adm", "lr": 0.1}])
-def test_a_misspelt_name_gets_a_near_one(config):
+def test_a_misspelled_name_gets_a_suggestion(config):
     with pytest.raises(ConfigError, match=r"name has the unknown name 'Adm'. Did you mean 'Adam'"):
         jaxoptim.read_config(config)
 
 
-def test_the_name_of_an_experiment_claims_no_config():
+def test_an_experiment_name_is_not_mistaken_for_an_optimizer_name():
     assert jaxoptim.read_config({"name": "run 7", **SAMPLES["recap"]}).source == "recap"

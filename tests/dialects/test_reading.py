@@ -85,7 +85,7 @@ HOME_MADE = [
 
 
 @pytest.mark.parametrize("text", HOME_MADE)
-def test_a_home_made_config_is_never_read_in_silence(text):
+def test_a_custom_config_is_never_read_without_a_warning(text):
     with pytest.raises(ConfigError, match="No known optimizer section"):
         read(text, total_steps=10)
     for source in SOURCES:
@@ -93,7 +93,7 @@ def test_a_home_made_config_is_never_read_in_silence(text):
             read(text, source, total_steps=10)
 
 
-def test_a_chosen_stack_warns_of_each_setting_that_it_passes_over():
+def test_a_chosen_stack_warns_of_each_setting_that_it_ignores():
     with pytest.warns(UnusedKeyWarning) as caught:
         assert read(HOME_MADE[0], "recap").rate("w", 0) == 3e-4
     assert [str(warning.message) for warning in caught][-2:] == [
@@ -160,7 +160,7 @@ def test_a_blank_rate_or_optimizer_is_refused(text):
         ("{adam: {beta_1: }, single_task_learning_rate: {constant: 1}}", "adam.beta_1 is blank"),
     ],
 )
-def test_another_blank_gets_a_warning_unless_its_default_is_off(text, message):
+def test_any_other_blank_value_warns_unless_its_default_is_off(text, message):
     with pytest.warns(UnusedKeyWarning, match=message):
         read(text)
     with warnings.catch_warnings():

@@ -215,7 +215,7 @@ def test_a_file_gives_the_mappings_recipe(tmp_path):
 
 
 @pytest.mark.parametrize(("every", "count"), [(None, 1), (1, 2), (2, 2), (4, 3)])
-def test_quirks_are_those_that_the_config_meets(every, count):
+def test_only_the_quirks_that_apply_to_the_config_are_listed(every, count):
     assert len(recap.translate(CONFIG, gradient_accumulation=every).quirks) == count
 
 
@@ -249,7 +249,7 @@ def test_bad_configs(path, value, message):
         jaxoptim.read_config(changed(*path, to=value))
 
 
-def test_a_misspelt_training_section_is_refused():
+def test_a_misspelled_training_section_is_refused():
     with pytest.raises(ConfigError, match=r"trainng is an unknown key.*'training'"):
         jaxoptim.read_config({"optimizer": CONFIG["optimizer"], "trainng": {}})
 

@@ -77,7 +77,7 @@ def test_v4_loop_sets_each_scheduler_to_the_frame(scheduler, make, x64):
     assert_same(params, theirs, rtol=1e-12, atol=1e-13)
 
 
-def test_v5_loop_steps_each_scheduler_once_an_iteration(x64):
+def test_v5_loop_steps_each_scheduler_once_per_iteration(x64):
     net = TOWERS | {"lr_scheduler_spec": {"name": "LinearToZero", "frame": 20}}
     tx = jaxoptim.read_config(spec(5, net, PPO)).build()
     params, *grads = trees(17)

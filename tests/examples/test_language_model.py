@@ -1,4 +1,4 @@
-"""A Llama leaves the Trainer, and goes on in stacked Flax layers and through `as_jax`.
+"""A Llama leaves the Trainer, and continues in stacked Flax layers and through `as_jax`.
 
 It is a tiny one, unless JAXOPTIM_MODEL names another. SmolLM2 takes minutes and 10 GB of memory.
 """

@@ -20,7 +20,7 @@ def arrays(tree, dtype):
 
 
 def assert_follows(case, trajectory):
-    """Holds the parameters after each step to the recording."""
+    """Checks the parameters after each step against the recording."""
     start = arrays(RECORDED["init"], case["dtype"])
     wanted = {name: np.array([step[name] for step in case["params"]]) for name in start}
     got = {name: np.array([step[name] for step in trajectory]) for name in start}
@@ -28,7 +28,7 @@ def assert_follows(case, trajectory):
 
 
 def assert_ends_in(case, state):
-    """Holds `{parameter: {key: value}}`, in the source's layout, to the recording."""
+    """Checks `{parameter: {key: value}}`, in the source's layout, against the recording."""
     for name, recorded in case["final_state"].items():
         assert state[name].keys() == recorded.keys()
         for key, value in recorded.items():

@@ -1,4 +1,4 @@
-"""Skipped parameters, row gradients, layouts and scheduled momentum, each judged by torch."""
+"""Skipped parameters, row gradients, layouts and scheduled momentum, checked against torch."""
 
 import jax
 import jax.numpy as jnp

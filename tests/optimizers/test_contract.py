@@ -1,4 +1,4 @@
-"""What every registered optimizer owes to JAX, optax and Flax."""
+"""Every registered optimizer works with JAX, optax and Flax as their users expect."""
 
 import re
 

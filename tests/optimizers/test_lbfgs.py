@@ -124,7 +124,7 @@ def test_through_nnx_with_keywords_for_the_loss_and_no_value():
     assert error(nnx.as_pure(nnx.state(model)), theirs, start()) < 1e-6
 
 
-def test_says_what_it_lacks():
+def test_a_missing_argument_is_named():
     tx, params = jaxoptim.lbfgs(), start()
     with pytest.raises(jaxoptim.ConfigError, match="value_fn="):
         tx.update(params, tx.init(params), params)

@@ -1,4 +1,4 @@
-"""Each optimizer against torch, within the bounds that `check_parity` holds."""
+"""Each optimizer matches torch within the bounds of `check_parity`."""
 
 import numpy as np
 import pytest

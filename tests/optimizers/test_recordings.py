@@ -53,7 +53,7 @@ def test_the_rule(case):
 
 
 @every_recording
-def test_the_reference(case):
+def test_the_torch_reference_matches_the_recording(case):
     params, optimizer = torch_side(case)
     trajectory = []
     for grads in RECORDED["grads"]:

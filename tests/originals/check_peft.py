@@ -1,4 +1,4 @@
-"""LoRA runs of PEFT go on as they did, and their factor reaches a Flax layer."""
+"""LoRA runs of PEFT continue as they did, and their factor reaches a Flax layer."""
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["folder", "module", "changed module", "model", "meta", "alone"])
-def test_it_goes_on_as_the_trainer_did(trained, way):
+def test_it_continues_as_the_trainer_did(trained, way):
     base, folder, done = trained
     given = {
         "folder": lambda: {"base": base},

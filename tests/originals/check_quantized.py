@@ -1,4 +1,4 @@
-"""bitsandbytes' and torchao's optimizers go on as they did, from files and live."""
+"""bitsandbytes' and torchao's optimizers continue as they did, from files and live."""
 
 import copy
 import importlib
@@ -67,7 +67,7 @@ def unquantize(optimizer):
 
 
 @pytest.mark.parametrize("name", EXACT + QUANTIZED)
-def test_it_goes_on_from_the_state_that_the_package_decodes(name, tmp_path):
+def test_it_continues_from_the_state_that_the_package_decodes(name, tmp_path):
     model, optimizer = started(name)
     given = {"optimizer": name} if "torchao" in name else {}
     live = bridges.from_torch(model, optimizer)

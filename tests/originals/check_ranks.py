@@ -1,4 +1,4 @@
-"""Folders that DeepSpeed and accelerate write on several ranks go on as those runs did."""
+"""Folders that DeepSpeed and accelerate write on several ranks continue as those runs did."""
 
 import json
 import os
@@ -64,7 +64,7 @@ FLOAT32 = [f"{n}/{name}" for n in RUNS for name in RUNS[n] if name in ENGINES an
 
 
 @pytest.mark.parametrize("name", FLOAT32)
-def test_it_goes_on_as_the_engine_did(written, name):
+def test_it_continues_as_the_engine_did(written, name):
     run = bridges.load(written / name)
     assert run.updates == SAVED
     np.testing.assert_array_equal(run.params["frozen.weight"], Net().frozen.weight)
@@ -76,7 +76,7 @@ def test_it_goes_on_as_the_engine_did(written, name):
 
 
 @pytest.mark.parametrize("name", [name for name in ENGINES if "bf16" in name])
-def test_bfloat16_goes_on_from_its_masters(written, name):
+def test_bfloat16_continues_from_its_masters(written, name):
     model = Net().bfloat16()
     run = bridges.load(written / "2" / name, model=model)
     assert run.params["up.weight"].dtype == "bfloat16"
@@ -86,7 +86,7 @@ def test_bfloat16_goes_on_from_its_masters(written, name):
     assert_arrives(*ends, final(written / "2" / name), bound=1e-2)
 
 
-def test_a_trainers_folder_goes_on_as_the_trainer_did(written):
+def test_a_trainers_folder_continues_as_the_trainer_did(written):
     run = bridges.load((folder := written / "2/trainer3") / f"checkpoint-{SAVED}")
     assert run.recipe.max_norm == 0.5
     assert_arrives(run.params, go_on(run, llama()).params, final(folder))
@@ -136,7 +136,7 @@ def test_a_config_that_was_not_saved_is_asked_for(written, tmp_path):
     assert run.recipe == bridges.load(written / "2/zero3").recipe
 
 
-def test_accelerates_folder_goes_on_as_its_two_processes_did(written, tmp_path):
+def test_accelerates_folder_continues_as_its_two_processes_did(written, tmp_path):
     folder, model = written / "2/accelerate", Net()
     run = bridges.load(folder, model=model, optimizer=adamw(model))
     assert any("2 times per update" in note for note in run.notes)

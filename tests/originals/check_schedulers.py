@@ -74,7 +74,7 @@ def test_a_subclass_becomes_a_table():
     session.assert_goes_on(session.migrate(total_steps=50), 1e-4)
 
 
-def test_the_rate_that_loading_leaves_stale_is_mended():
+def test_the_rate_that_loading_leaves_stale_is_fixed():
     saved, session = session_of("AdamW", sequential).at(11), session_of("AdamW", sequential)
     session.scheduler.load_state_dict(saved.scheduler.state_dict())
     rate = session.migrate(step=11).recipe.rate("a", 11)

@@ -12,7 +12,7 @@ from tests.training import test_row_embed as tables
 
 @pytest.mark.filterwarnings("error:.*(is dense|takes no Rows)")
 @pytest.mark.parametrize("from_file", [False, True])
-def test_a_recommender_goes_on_and_comes_back(from_file, tmp_path):
+def test_a_recommender_continues_and_comes_back(from_file, tmp_path):
     def objects():
         model = tables.TorchRecommender()
         model.user.sparse = model.item.sparse = model.head.bias.requires_grad = False

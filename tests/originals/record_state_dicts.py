@@ -306,7 +306,7 @@ APEX = {
 
 
 def signature(facts):
-    """What the facts are, but for the numbers that change from step to step."""
+    """The facts, without the numbers that change from step to step."""
 
     def form(value):
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A tiny Llama under the Hugging Face Trainer, and a way to go on from a run beside it."""
+"""A tiny Llama under the Hugging Face Trainer, and a way to continue from a run beside it."""
 
 import dataclasses
 

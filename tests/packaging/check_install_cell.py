@@ -1,4 +1,4 @@
-"""Runs the notebooks' own install cell, and checks that it moves nothing that was installed.
+"""Runs the notebooks' own install cell, and checks that it changes no installed version.
 
 `run_versions` starts it in a new environment. With `--broken-flax` that has a Flax which cannot be
 imported under its JAX, and the cell must replace that one package.

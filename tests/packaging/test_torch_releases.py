@@ -1,4 +1,4 @@
-"""Whichever torch is installed, a checkpoint of another release goes on as it did there."""
+"""Whichever torch is installed, a checkpoint of another release continues as it did there."""
 
 import json
 import zipfile
@@ -24,7 +24,7 @@ FILES = [
 @pytest.mark.slow
 @pytest.mark.every_version
 @pytest.mark.parametrize("file", FILES)
-def test_it_goes_on_as_under_the_torch_that_saved_it(file, tmp_path, x64):
+def test_it_continues_as_under_the_torch_that_saved_it(file, tmp_path, x64):
     (path := tmp_path / "run.pt").write_bytes(file.read_bytes())
     is_muon = file.name.startswith("Muon")
     run = bridges.load(path, total_steps=20 if "SWALR" in file.name else None)

@@ -1,4 +1,4 @@
-"""Valid recipes, drawn from the registries."""
+"""Random valid recipes, built from the registries."""
 
 import inspect
 import math
@@ -66,7 +66,7 @@ def _value(rng, name, default, depth):
 
 
 def _arguments(rng, entry, depth):
-    """Those that `entry` needs and some others. A source refuses some mixtures, as we do."""
+    """The arguments that `entry` needs and some others, in a combination that its source takes."""
     for _ in range(100):
         defaults = {name: entry.default(name) for name in entry.spelling if name not in _UNDRAWN}
         arguments = {

@@ -1,4 +1,4 @@
-"""What holds for any recipe that was accepted."""
+"""Checks that every accepted recipe must pass."""
 
 import math
 

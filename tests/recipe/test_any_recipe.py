@@ -1,4 +1,4 @@
-"""Recipes drawn from the registries go to JSON and to Orbax, and mangled JSON is refused."""
+"""Random recipes survive JSON and a checkpoint, and mangled JSON is refused."""
 
 import dataclasses
 import functools
@@ -69,18 +69,18 @@ def goes_on_the_same(recipe, folder):
 
 
 @pytest.mark.parametrize("seed", range(3 * WIDTH))
-def test_a_recipe_goes_on_the_same_after_orbax(seed, tmp_path):
+def test_a_recipe_continues_identically_after_a_checkpoint(seed, tmp_path):
     goes_on_the_same(draw_recipe(random.Random(seed)), tmp_path)
 
 
 @pytest.mark.slow
 @every_optimizer
-def test_every_optimizer_goes_on_the_same_in_a_drawn_recipe(entry, tmp_path):
+def test_every_optimizer_continues_identically_in_a_random_recipe(entry, tmp_path):
     goes_on_the_same(draw_recipe(random.Random(entry.source + entry.name), entry), tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(10 * WIDTH))
-def test_mangled_json_is_refused_or_sound(seed):
+def test_mangled_json_is_refused_or_gives_a_valid_recipe(seed):
     rng = random.Random(seed)
     text = draw_recipe(rng).to_json()
     for _ in range(10):

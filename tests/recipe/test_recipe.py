@@ -102,7 +102,7 @@ def test_groups_may_intersect_globs_and_match_nothing():
         recipe.build().init({"head.w": 1.0, "head.bias": 1.0})
 
 
-def test_wiped_slots_a_head_start_and_clipping_by_group_are_torchs():
+def test_slot_resets_a_count_offset_and_clipping_by_group_match_torch():
     rate = schedules.step(0.1, 3, 0.5)
     groups = [
         Group(k, "Adam", {"lr": rate, "eps": 0.1}, [f"{k}.*"], max_norm=0.5, initial_step=1)

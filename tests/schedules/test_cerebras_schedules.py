@@ -55,7 +55,7 @@ def test_every_scheduler_has_a_recording():
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_the_twin_for_weight_decay_is_the_same_schedule(case):
+def test_the_weight_decay_variant_is_the_same_schedule(case):
     arguments = {DECAY_SPELLING.get(key, key): value for key, value in case["kwargs"].items()}
     assert cerebras(case["name"].removesuffix("LR") + "WD", **arguments) == build(case)
 

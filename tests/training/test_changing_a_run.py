@@ -201,7 +201,7 @@ def test_schedules_that_count_calls_stay_where_they_are_or_warn():
         old.with_optimizer(replace(two_groups(), accumulation=Accumulation(2)))
 
 
-def test_clipping_comes_and_a_group_thaws_while_another_freezes(tmp_path):
+def test_clipping_is_added_and_one_group_is_unfrozen_while_another_is_frozen(tmp_path):
     a, b = two_groups().groups
     theirs = Torch()
     theirs.frozen = ["b.w"]
@@ -280,7 +280,7 @@ def test_the_loss_scale_changes_inside_a_window(before, after, scale):
     theirs.train(3).check(run)
 
 
-def test_a_plateau_goes_on_unless_its_mode_changes():
+def test_a_plateau_continues_unless_its_mode_changes():
     recipe = replace(two_groups(), plateau=jaxoptim.Plateau(patience=0))
     run = started(recipe, value=1.0)
     assert "3 earlier cuts" in run.with_optimizer(replace(recipe, max_norm=1.0)).notes[-1]
@@ -298,7 +298,7 @@ def test_a_tower_that_is_split_can_be_donated():
 
 @pytest.mark.slow
 @every_optimizer
-def test_a_drawn_recipe_keeps_its_whole_state_and_takes_a_new_rate(entry):
+def test_a_random_recipe_keeps_its_whole_state_and_takes_a_new_rate(entry):
     rng = random.Random(entry.source + entry.name)
     recipe, other = draw_recipe(rng, entry), draw_recipe(rng)
     boxed = nnx.State(jax.tree.map(nnx.Param, tree(0)))

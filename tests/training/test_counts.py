@@ -45,7 +45,7 @@ def test_updates_and_calls_are_read_from_any_state(tx, updates):
     assert (run.updates, run.calls) == (updates, 7)
 
 
-def test_a_donated_run_says_so():
+def test_a_donated_run_gives_a_clear_error():
     run = Run.start(PARAMS, ADAM)
     run.opt_state.count.delete()
     with pytest.raises(jaxoptim.TreeError, match="donated"):

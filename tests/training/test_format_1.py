@@ -1,4 +1,4 @@
-"""A checkpoint of format 1, which every later release must open and go on from.
+"""A checkpoint of format 1, which every later release must open and continue from.
 
 Never write it again: a change that breaks this test needs a new format, and a reader for this one.
 format-1.json has what the release that wrote it held at the save, and eight steps later.
@@ -26,7 +26,7 @@ def as_lists(tree):
 
 
 @pytest.mark.every_version
-def test_format_1_opens_and_goes_on():
+def test_format_1_opens_and_continues():
     run, recorded = jaxoptim.restore(FIXTURE), json.loads(RECORDED.read_text())
     assert (run.step, run.notes) == (9, ("Written by jaxoptim 0.1.0.",))
     assert run.origins == {"dense.kernel": ("fc.weight", "linear")}

@@ -1,4 +1,4 @@
-"""A checkpoint of format 2, which every later release must open and go on from.
+"""A checkpoint of format 2, which every later release must open and continue from.
 
 Never write it again. It holds the run of format-1/ with a few more buffers, so format-1.json has
 its values too.
@@ -16,7 +16,7 @@ from tests.training.test_format_1 import FIXTURE, RECORDED, as_lists
 
 
 @pytest.mark.every_version
-def test_format_2_opens_and_goes_on():
+def test_format_2_opens_and_continues():
     checkpoints = jaxoptim.Checkpoints(FIXTURE.with_name("format-2"))
     assert (checkpoints.steps, checkpoints.position()) == ([9], {"epoch": 2})
     run, old = checkpoints.restore(), jaxoptim.restore(FIXTURE)

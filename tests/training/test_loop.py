@@ -118,7 +118,7 @@ def test_it_resumes_exactly_in_the_middle_of_a_window(tmp_path):
     assert not no_logs
 
 
-def test_a_run_goes_on_from_its_step_and_is_not_used_up():
+def test_a_run_continues_from_its_step_and_is_not_donated():
     batches, tx, model = make_batches("ab ab ab"), optax.adam(0.1), Towers()
     clone = nnx.clone(model)
     first = learn(model, tx, loss_fn, batches, WEIGHTS, steps=4, progress=False)
@@ -188,7 +188,7 @@ def test_bad_arguments_are_named(change, message):
         learn(**arguments | dict(batches=make_batches("a"), progress=False) | change)
 
 
-def test_the_length_comes_from_a_config_and_a_longer_run_is_warned_of():
+def test_the_length_comes_from_a_config_and_a_longer_run_gets_a_warning():
     def train(recipe, **length):
         return learn(
             Towers(), recipe, loss_fn, make_batches("a a"), WEIGHTS, progress=False, **length

@@ -38,7 +38,7 @@ def test_a_loss_reaches_what_torchs_backward_pass_would(loss, names):
 
 
 @pytest.mark.parametrize("tx", [jaxoptim.adamw(0.1), optax.adamw(0.1)])
-def test_an_absent_tower_stands_still_and_each_kind_of_batch_compiles_once(tx):
+def test_an_absent_tower_is_not_updated_and_each_kind_of_batch_compiles_once(tx):
     model, traces = Towers(), []
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     step = multitask_step(lambda *given: traces.append(1) or loss_fn(*given), WEIGHTS)

@@ -75,7 +75,7 @@ def assert_close(ours, theirs, atol=1e-6):
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 @pytest.mark.parametrize("name", ["SparseAdam", pytest.param("Adagrad", marks=pytest.mark.slow)])
-def test_a_run_with_an_embedding_and_a_bag_goes_on_as_in_torch(name):
+def test_a_run_with_an_embedding_and_a_bag_continues_as_in_torch(name):
     torch.manual_seed(0)
     original, batches = TorchRecommender(), make_batches(8)
     original.head.requires_grad_(False)

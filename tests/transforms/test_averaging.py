@@ -48,7 +48,7 @@ def test_equals_torchs_averaged_model(decay, settings, first):
     assert int(state.samples) == int(theirs.n_averaged)
 
 
-def test_a_gathered_call_is_no_update_on_either_side_of_the_accumulator():
+def test_an_accumulating_call_is_not_an_update_inside_or_outside_the_accumulator():
     params, state = trained(average_weights(optax.sgd(0.1), 0.5), GRADS[:3])
     wanted, twice = averaged_params(state, params)["w"], [g for g in GRADS[:3] for _ in range(2)]
     for tx in (

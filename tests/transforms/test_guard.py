@@ -165,7 +165,7 @@ HOLDING = {
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("kind", "every"), [*((kind, 1) for kind in HOLDING), ("ours", 2)])
-def test_held_schedules_are_those_of_a_loop_that_asks_whether_the_step_was_skipped(kind, every):
+def test_held_schedules_match_a_loop_that_checks_for_skipped_steps(kind, every):
     params = start = random_tree(0)
     theirs = torch_params(params)
     optimizer = torch.optim.Adam(theirs.values(), 0.1)

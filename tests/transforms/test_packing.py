@@ -63,7 +63,7 @@ def test_it_works_beneath_wrappers_and_through_a_bad_step(wrap):
     "odd",
     [None, jaxoptim.Rows(jnp.array([0, 0]), jnp.ones((2, 4))), jnp.ones((3, 4), jnp.bfloat16)],
 )
-def test_a_gradient_that_cannot_be_stacked_takes_the_plain_way(odd):
+def test_a_gradient_that_cannot_be_stacked_takes_the_unpacked_path(odd):
     tx = jaxoptim.guard(jaxoptim.adagrad(0.1), 1.0)
     state = assert_packing_changes_nothing(tx, tree(0), [tree(1) | {"b": odd}] * 2)
     assert groups(state) == [["a", "b", "c"], ["d", "e"]]

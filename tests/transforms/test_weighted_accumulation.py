@@ -132,7 +132,7 @@ def test_a_window_goes_from_nnx_through_a_checkpoint_to_linen(tmp_path):
 
 
 @pytest.mark.parametrize("weight", [-1, np.nan, np.inf, "3", np.ones(2)], ids=str)
-def test_a_weight_that_makes_no_sense_is_loud(weight):
+def test_an_invalid_weight_is_reported(weight):
     tx = accumulate(SGD, 1)
     state = tx.init(ZEROS)
     with pytest.raises(ConfigError, match="weight should"):

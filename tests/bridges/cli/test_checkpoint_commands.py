@@ -33,7 +33,7 @@ def plain(tmp_path):
 
 @pytest.fixture
 def unclear(tmp_path):
-    """An old AdamW over one of two like layers, under a lambda."""
+    """An old AdamW with a LambdaLR, which trains one of two layers of the same shape."""
     model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
     optimizer = optim.AdamW(model[1].parameters(), 0.05)
     scheduler = lrs.LambdaLR(optimizer, lambda t: min(t / 2, (20 - t) / 18))
@@ -48,7 +48,7 @@ def test_the_version_is_printed():
     assert invoke("--version").output == f"jaxoptim {jaxoptim.__version__}\n"
 
 
-def test_inspect_says_what_is_there(plain):
+def test_inspect_lists_the_contents(plain):
     result = invoke("inspect", plain[0])
     assert result.exit_code == 0, result.output
     for words in ("AdamW, step 5", "OneCycleLR", "'weight', 'bias'", "Nothing is ambiguous"):
@@ -72,7 +72,7 @@ def test_a_truncated_file_gets_one_message_and_no_folder(plain, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_migrate_writes_a_run_that_goes_on_and_replaces_nothing_unasked(plain, tmp_path):
+def test_migrate_writes_a_run_that_continues_and_replaces_nothing_unasked(plain, tmp_path):
     path, *live = plain
     before, out = path.read_bytes(), tmp_path / "out"
     result = invoke("migrate", path, out, "--max-norm", "0.01", "--accumulate", "2")
@@ -84,7 +84,7 @@ def test_migrate_writes_a_run_that_goes_on_and_replaces_nothing_unasked(plain, t
     assert_continues(jaxoptim.restore(out), *live, calls=2, steps=2, max_norm=0.01)
 
 
-def test_flags_settle_what_is_missing(unclear, tmp_path):
+def test_flags_supply_what_is_missing(unclear, tmp_path):
     path, *live = unclear
     command = ["migrate", path, tmp_path / "out"]
     schedule = ["linear", "--scheduler-arg", "num_warmup_steps=2", "--total-steps", "20"]
@@ -156,7 +156,7 @@ def test_verification_raises_no_false_alarm(tmp_path, name, dtype):
     assert result.exit_code == 0, result.output
 
 
-def test_a_mapping_in_a_message_is_spelt_as_the_flag_takes_it():
+def test_a_message_shows_a_mapping_in_the_syntax_of_its_flag():
     mappings = dict(rename={"a.b": "c", "d": None}, convert={"e": "flattened:8"})
     question = Question("'step=8' is odd.", "Use {rename} or {convert}.", **mappings)
     assert question.formatted(as_flag) == (

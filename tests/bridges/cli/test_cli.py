@@ -170,7 +170,7 @@ def test_parity_can_be_narrowed(run):
     assert (code, results) == (0, [("cerebras", "Lion", True), ("torch", "SequentialLR", True)])
 
 
-def test_parity_exits_with_1_on_a_miss(run, monkeypatch):
+def test_parity_exits_with_1_on_a_mismatch(run, monkeypatch):
     monkeypatch.setattr(torch.optim, "AdamW", torch.optim.Adam)
     code, out, _ = run("parity", "torch.AdamW", "--steps", "3")
     assert code == 1
@@ -180,7 +180,7 @@ def test_parity_exits_with_1_on_a_miss(run, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_parity_holds_for_everything(run, dtype):
+def test_parity_passes_for_every_optimizer_and_schedule(run, dtype):
     code, out, _ = run("parity", "--dtype", dtype)
     installed = [entry for entry in OPTIMIZERS if kind_of_entry(entry).is_installed]
     count = len([*installed, *(entry for entry in SCHEDULES if entry.source == "torch")])

@@ -32,7 +32,7 @@ def trained(model=None):
     return dict(model=model, optimizer=optimizer)
 
 
-def test_a_files_name_is_not_rewritten_in_the_report():
+def test_a_file_name_is_not_rewritten_in_the_report():
     save("step=8.ckpt", **trained(nn.Linear(3, 2, bias=False)))
     assert "step=8.ckpt" in command("migrate step=8.ckpt model=a")
     assert jaxoptim.restore("model=a").step == 4
@@ -40,12 +40,12 @@ def test_a_files_name_is_not_rewritten_in_the_report():
 
 @pytest.mark.parametrize("name", ["step=8.ckpt", "model=big,max_norm=1.pt", "{step}.pt"])
 @pytest.mark.parametrize("line", ["migrate '{}' out", "inspect '{}'"])
-def test_nor_in_an_error(line, name):
+def test_a_file_name_is_not_rewritten_in_an_error(line, name):
     assert name in command(line.format(name), exits_with=2)
 
 
 @pytest.mark.parametrize("key", ["like=a", "{names}"])
-def test_nor_is_a_key_in_a_question(key):
+def test_a_key_is_not_rewritten_in_a_question(key):
     model = nn.ModuleDict({key: nn.Linear(3, 3, bias=False), "b": nn.Linear(3, 3, bias=False)})
     train(model, optimizer := torch.optim.Adam(model["b"].parameters()))
     save("run.pt", model=model, optimizer=optimizer)
@@ -55,7 +55,7 @@ def test_nor_is_a_key_in_a_question(key):
 
 
 @pytest.mark.parametrize("name", ["timm.NAdamW", "timm.Adopt", "timm.RMSpropTF", "timm.SGDW"])
-def test_another_classs_file_is_not_verified_as_one_of_torchs(name, tmp_path):
+def test_a_file_of_another_class_is_not_verified_as_a_torch_class(name, tmp_path):
     write(find(name), "run.pt")
     result = CliRunner().invoke(app, ["migrate", "run.pt", "out", "--step", "7"])
     if result.exit_code == 0:

@@ -1,4 +1,4 @@
-"""Runs that go back to torch."""
+"""Exporting a run back to torch."""
 
 import copy
 import dataclasses
@@ -122,7 +122,7 @@ def decaying(optimizer):
 
 @every_torch_optimizer_but_lbfgs
 @pytest.mark.parametrize(("steps", "dtype"), [slow(0, None), (7, None), slow(7, torch.bfloat16)])
-def test_there_and_back_is_bit_exact(name, steps, dtype):
+def test_a_round_trip_is_bit_exact(name, steps, dtype):
     make = functools.partial(Session, name, decaying, dtype=dtype, **rich(name))
     source, fresh = make().train(0, steps), make(seed=1)
     returned = bridges.to_torch(bridges.from_torch(*source.objects), *fresh.objects)
@@ -133,7 +133,7 @@ def test_there_and_back_is_bit_exact(name, steps, dtype):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", ["NAdam", *map(slow, ["SGD", "ASGD", "Adafactor", "SparseAdam"])])
-def test_a_run_crosses_twice_and_stays_on_its_curve(name):
+def test_a_run_migrates_twice_and_stays_on_its_loss_curve(name):
     assert_crosses_twice(functools.partial(Session, name, decaying, **rich(name)))
 
 
@@ -212,7 +212,7 @@ def test_every_scheduler_is_moved_forwards_or_back(case):
         (lambda o: lrs.ReduceLROnPlateau(o, "max", 0.5, 1, cooldown=1, min_lr=[0.01, 0]), {}),
     ],
 )
-def test_other_schedulers_cross_twice(make_scheduler, options):
+def test_other_schedulers_migrate_twice(make_scheduler, options):
     every = options.get("steps_per_epoch", 1)
     assert_crosses_twice(functools.partial(Session, "AdamW", make_scheduler, every), **options)
 
@@ -246,7 +246,7 @@ def test_settings_and_a_rate_changed_by_hand_come_back():
         lambda o: lrs.LambdaLR(o, lambda t: 0.9**t),
     ],
 )
-def test_a_scheduler_that_was_built_on_another_rate_gets_the_runs(make_scheduler):
+def test_a_scheduler_built_with_another_rate_gets_the_rate_of_the_run(make_scheduler):
     source, fresh = Session("SGD", make_scheduler).train(0, 6), Session("SGD", make_scheduler, lr=1)
     bridges.to_torch(bridges.from_torch(*source.objects), *fresh.objects)
     assert_identical(fresh.state(), source.state())
@@ -358,7 +358,7 @@ def one_group(session):
         (lambda s: (torch.nn.ModuleDict({"net": s.model}), s.optimizer), "'net.a'"),
     ],
 )
-def test_a_misfit_changes_nothing(arguments, message):
+def test_a_mismatch_leaves_the_torch_objects_unchanged(arguments, message):
     run = bridges.from_torch(*Session("AdamW", decaying, weight_decay=0.3).train(0, 5).objects)
     session = Session(seed=1).train(0, 2)
     objects = arguments(session)
@@ -387,7 +387,7 @@ def test_an_open_accumulation_window_is_not_dropped():
         bridges.to_torch(run, model, torch.optim.SGD(model.parameters()))
 
 
-def test_a_run_that_lost_its_torch_names_is_told_how_to_keep_them():
+def test_the_error_for_lost_torch_names_says_how_to_keep_them():
     model = torch.nn.ParameterDict({"w": torch.ones(2)})
     run = jaxoptim.Run.start({"other": jnp.ones(2)}, jaxoptim.sgd(0.1))
     with pytest.raises(MigrationError, match=r"^The run has no place for 'w'.*continues="):

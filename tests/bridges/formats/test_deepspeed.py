@@ -72,7 +72,7 @@ def test_the_default_clipping_follows_the_release(under_trainer, tmp_path):
         assert bridges.load(unknown, max_norm=limit).recipe.max_norm == limit
 
 
-def test_a_rule_for_whole_tensors_saw_shards(tmp_path):
+def test_a_whole_tensor_rule_that_was_applied_to_shards(tmp_path):
     write_stage_3(tmp_path / "save", 2, BertAdam)
     with pytest.warns(MigrationWarning, match="flat shard"):
         bridges.load(tmp_path / "save")

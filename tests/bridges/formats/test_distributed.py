@@ -38,7 +38,7 @@ def test_one_rank(tmp_path, form):
     assert_continues(run, *live, steps=2)
 
 
-def test_a_folder_that_is_not_whole_names_the_file(tmp_path):
+def test_the_error_for_an_incomplete_folder_names_the_file(tmp_path):
     written(tmp_path, "raw")
     (shard,) = tmp_path.glob("*.distcp")
     shard.write_bytes(shard.read_bytes()[:3000])

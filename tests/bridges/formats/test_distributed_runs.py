@@ -141,7 +141,7 @@ def test_prepared_objects_under_accumulation():
 
 @pytest.mark.parametrize("way", ["live", "folder"])
 @pytest.mark.parametrize(("name", "processes"), [("AdamW", 2), ("AdamW", 4), ("SGD", 2)])
-def test_a_prepared_scheduler_steps_once_a_process(name, processes, way, tmp_path):
+def test_a_prepared_scheduler_steps_once_per_process(name, processes, way, tmp_path):
     loop = Accelerated(OPTIMIZERS[name], processes)
     loop.train(range(5))
 
@@ -154,7 +154,7 @@ def test_a_prepared_scheduler_steps_once_a_process(name, processes, way, tmp_pat
     loop.assert_continues([run], range(5, 10))
 
 
-def test_but_once_an_update_where_batches_are_split(tmp_path):
+def test_a_prepared_scheduler_steps_once_per_update_if_batches_are_split(tmp_path):
     from accelerate import DataLoaderConfiguration
 
     loop = Accelerated(processes=2, dataloader_config=DataLoaderConfiguration(split_batches=True))
@@ -165,7 +165,7 @@ def test_but_once_an_update_where_batches_are_split(tmp_path):
 
 @pytest.mark.parametrize("way", ["live", "live with its scaler", "folder"])
 @pytest.mark.parametrize("overflows", [(7,), (1, 2, 6, 7)], ids=["after", "before_too"])
-def test_an_overflow_holds_a_prepared_scheduler(overflows, way, tmp_path):
+def test_an_overflow_pauses_a_prepared_scheduler(overflows, way, tmp_path):
     loop = Accelerated(overflows=overflows)
     loop.train(range(5))
     if way == "folder":

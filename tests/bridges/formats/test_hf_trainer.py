@@ -152,7 +152,7 @@ OWN_SCHEDULERS = {
 
 
 @each("case", OWN_SCHEDULERS)
-def test_a_scheduler_that_was_passed_in_is_not_taken_for_the_arguments(
+def test_a_scheduler_that_was_passed_in_is_not_mistaken_for_the_arguments(
     case, tmp_path, transformers
 ):
     name, warmup, extra = case
@@ -172,7 +172,7 @@ def test_a_scheduler_that_was_passed_in_is_not_taken_for_the_arguments(
 @pytest.mark.parametrize("way", ["live", "folder"])
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
 @pytest.mark.parametrize("overflows", [(6,), (1, 5, 6)], ids=["after", "before_too"])
-def test_an_overflow_holds_the_scheduler_where_the_trainer_does(overflows, optim, way, tmp_path):
+def test_an_overflow_pauses_the_scheduler_when_the_trainer_does(overflows, optim, way, tmp_path):
     """A fused optimizer skips inside its own step, so the Trainer does not notice."""
     trainer = trainer_for(tmp_path, model := Seeded(overflows), max_grad_norm=0.0, optim=optim)
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 64.0)  # As fp16=True does on a GPU.

@@ -41,7 +41,7 @@ def test_the_trainer_ends_where_it_would_have(trained, length, tmp_path, monkeyp
         ({"optim": "sgd"}, "SGD"),
     ],
 )
-def test_a_trainer_that_would_go_on_otherwise_is_refused(trained, settings, cause, tmp_path):
+def test_a_trainer_that_would_continue_differently_is_refused(trained, settings, cause, tmp_path):
     other = trainer(llama(), tmp_path, **settings)
     with pytest.raises(MigrationError, match=cause):
         bridges.to_trainer(trained[0], other)

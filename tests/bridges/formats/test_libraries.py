@@ -88,7 +88,7 @@ def test_a_trainers_folder_needs_no_arguments(transformers, tmp_path, family, ar
     assert_continues(run, *live, steps=2, calls=calls, max_norm=max_norm)
 
 
-def test_what_a_trainers_folder_leaves_open_is_asked_for(transformers, tmp_path, monkeypatch):
+def test_settings_missing_from_a_trainer_folder_are_asked_for(transformers, tmp_path, monkeypatch):
     model, example = tiny(transformers, "bert")
     model.bert.encoder.layer[0].requires_grad_(False)
     folder, *live = fit(transformers, tmp_path, model, example)

@@ -84,7 +84,7 @@ def assert_goes_on(run, history, first, overflows=()):
     [("EMAWeightAveraging", {"decay": 0.9}), ("WeightAveraging", {"use_buffers": False})],
 )
 @pytest.mark.parametrize("every", [None, 6])
-def test_training_goes_on_from_the_trained_weights(name, arguments, every, tmp_path):
+def test_training_continues_from_the_trained_weights(name, arguments, every, tmp_path):
     from lightning.pytorch import callbacks
 
     averaging = getattr(callbacks, name)(**arguments)
@@ -124,7 +124,7 @@ def test_a_schedulers_period_is_read_or_asked_for(case, optimizer, tmp_path):
     assert_goes_on(with_remedies(migrate, **known), history, step)
 
 
-def test_a_frequency_that_starts_again_each_epoch_is_not_taken_for_an_epoch(tmp_path):
+def test_a_frequency_that_starts_again_each_epoch_is_not_mistaken_for_an_epoch(tmp_path):
     """Lightning steps it after batch 3 of each 4, which the counters show only at that batch."""
     history = fit(tmp_path, 4, config=dict(interval="step", frequency=3), every=1)
     run, error, _ = attempt(bridges.load, tmp_path / "step=7.ckpt")
@@ -148,7 +148,7 @@ SKIPS = {
 
 
 @each("case", SKIPS)
-def test_skipped_steps_need_no_argument_and_do_not_hold_the_scheduler(case, tmp_path):
+def test_skipped_steps_need_no_argument_and_do_not_pause_the_scheduler(case, tmp_path):
     (optimizer, config, step), overflows = case, (1, 2, 10)
     history = fit(tmp_path, 4, optimizer, config, overflows, every=step)
     assert_goes_on(bridges.load(tmp_path / f"step={step}.ckpt"), history, step, overflows)

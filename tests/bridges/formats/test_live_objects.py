@@ -1,4 +1,4 @@
-"""Runs that leave torch part-way and go on in both, on the same gradients."""
+"""Runs that leave torch part-way and continue in both, on the same gradients."""
 
 import copy
 import math
@@ -173,7 +173,7 @@ def test_what_has_no_closed_form_becomes_a_table_and_says_so(make):
     session.assert_goes_on(run)
 
 
-def test_a_warm_up_chained_with_a_cosine_is_closed():
+def test_a_warm_up_chained_with_a_cosine_has_a_closed_form():
     def make(o):
         return lrs.ChainedScheduler(
             [lrs.LinearLR(o, 0.1, total_iters=15), lrs.CosineAnnealingLR(o, 30)]
@@ -198,7 +198,7 @@ def test_a_rate_changed_by_hand_is_kept(make, total_steps):
 @pytest.mark.parametrize(
     "make", [lambda o: lrs.OneCycleLR(o, 0.1, 12), lambda o: lrs.LambdaLR(o, math.cos)]
 )
-def test_a_scheduler_that_steps_once_an_epoch(make):
+def test_a_scheduler_that_steps_once_per_epoch(make):
     session = Session(make_scheduler=make, every=5).at(17)
     with pytest.raises(MigrationError, match="steps_per_epoch="):
         session.migrate()
@@ -289,7 +289,7 @@ def test_frozen_tied_and_never_stepped_parameters_under_two_optimizers_and_clipp
     assert error(params, dict(model.named_parameters()), run.params) < 1e-9
 
 
-def test_bfloat16_weights_stay_so_and_their_slots_widen():
+def test_bfloat16_weights_keep_their_dtype_and_their_slots_become_float32():
     model = torch.nn.Linear(3, 2, dtype=torch.bfloat16)
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(3, dtype=torch.bfloat16)).sum().backward()

@@ -109,7 +109,7 @@ def test_damage_to_an_archive_never_reaches_the_run(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("kind", ["archive", "distributed"])
-def test_one_flipped_bit_in_a_tensor_is_noticed(kind, tmp_path):
+def test_one_flipped_bit_in_a_tensor_is_detected(kind, tmp_path):
     content = checkpoint("AdamW")
     if kind == "archive":
         saved(tmp_path / "run.pt", content)
@@ -181,7 +181,7 @@ def test_a_damaged_file_without_a_checksum_is_refused_or_read_as_its_library_doe
         {"last_epoch": 3},
     ],
 )
-def test_an_unrelated_entry_is_taken_for_no_part_of_the_run(entry, tmp_path):
+def test_an_unrelated_entry_is_ignored(entry, tmp_path):
     content = checkpoint("AdamW")
     run = bridges.load(saved(tmp_path / "run.pt", content))
     assert_same_run(bridges.load(saved(tmp_path / "run.pt", content | {"cfg": entry})), run)

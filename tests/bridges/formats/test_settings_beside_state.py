@@ -1,4 +1,4 @@
-"""Settings that a loop saves beside its state are not taken for state that is left behind."""
+"""Settings that a loop saves beside its state are not mistaken for state that would be lost."""
 
 import argparse
 
@@ -41,7 +41,7 @@ def saved(path, entries, scheduled=False, around=lambda state: state):
     ],
     ids=lambda entries: next(iter(entries)),
 )
-def test_they_load_without_a_warning(entries, scheduled, tmp_path):
+def test_settings_beside_the_state_load_without_a_warning(entries, scheduled, tmp_path):
     assert bridges.load(saved(tmp_path, entries, scheduled)).step == 1
 
 
@@ -54,7 +54,7 @@ def test_a_schedulers_config_warns_only_where_no_state_is_saved(kind, tmp_path):
     assert bridges.load(path, scheduler=False).step == 1
 
 
-def test_an_optimizers_name_and_config_are_no_wrappers_state(tmp_path):
+def test_an_optimizer_name_and_config_are_not_mistaken_for_wrapper_state(tmp_path):
     def around(state):
         return {"name": "adamw", "config": {"lr": 0.01}, "scheduler": None, "state_dict": state}
 
@@ -62,7 +62,7 @@ def test_an_optimizers_name_and_config_are_no_wrappers_state(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
-def test_a_saved_table_of_rates_is_not_dropped_in_silence(kind, tmp_path):
+def test_a_saved_table_of_rates_is_not_dropped_silently(kind, tmp_path):
     rates = [0.01, 0.005, 0.002, 0.001]
     path = saved(tmp_path, {"lr_schedule": kind(rates)})
     with pytest.warns(jaxoptim.MigrationWarning, match="'lr_schedule' suggests a schedule"):

@@ -160,7 +160,7 @@ def assert_same_curve(theirs, ours, window, name, rel=1e-6, **options):
         ("packed", "SGD"),
     ],
 )
-def test_a_layer_goes_on_in_flax_and_comes_back(layer, name):
+def test_a_layer_continues_in_flax_and_comes_back(layer, name):
     torch.manual_seed(0)
     run = assert_same_curve(*LAYERS[layer](), name)
     assert not any(re.search("assumed|needs \\w+=[^[]|as a whole", note) for note in run.notes)
@@ -263,7 +263,7 @@ def test_a_linear_after_a_flatten_is_noted_and_has_a_layout_of_its_own():
     assert not has_note(run, "flattened")
 
 
-def test_a_leaf_under_the_users_own_name_is_not_copied_in_silence():
+def test_a_leaf_under_the_users_own_name_is_not_copied_silently():
     theirs = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 3, bias=False))
     like, rename = {"0": {"w": np.zeros((2, 2))}}, {"0.weight": "0.w"}
     with pytest.raises(MigrationError, match="the leaf's name does not say which"):
@@ -354,7 +354,7 @@ def test_a_square_weight_of_an_unknown_layer_follows_its_nearest_neighbours():
 
 
 @pytest.mark.parametrize("others", [{}, {"a": (2, 6), "b": (6, 2)}])
-def test_a_square_weight_that_stays_in_doubt_is_for_the_user_to_settle(others):
+def test_an_ambiguous_square_weight_needs_the_users_choice(others):
     theirs = unknown({"c_proj": (2, 2), **others})
     like = kernels({"c_proj": (2, 2), **dict.fromkeys(others, (2, 6))})
     with pytest.raises(MigrationError, match=r"'c_proj.weight' is square.*convert="):
@@ -367,7 +367,7 @@ def test_a_square_weight_that_stays_in_doubt_is_for_the_user_to_settle(others):
 @pytest.mark.parametrize(
     "layer", ["conv1d", "transposed", "transposed_grouped", "packed", "rms_norm"]
 )
-def test_an_unknown_layer_is_told_by_its_flax_layer(layer):
+def test_an_unknown_layer_is_detected_from_its_flax_layer(layer):
     def skeleton(module):
         bare = nn.Module()
         bare._parameters.update(module._parameters)
@@ -398,7 +398,7 @@ def test_flax_defaults_that_differ_are_noted():
         migrate(LAYERS["packed"]()[0], flax(nnx.MultiHeadAttention, 4, 4))
 
 
-def test_frozen_weights_and_buffers_may_change_sides_or_be_dropped():
+def test_frozen_weights_and_buffers_may_swap_roles_or_be_dropped():
     theirs = nn.ModuleDict({"used": nn.Linear(2, 2), "spare": nn.Linear(2, 2)})
     theirs.used.bias.requires_grad_(False)
     theirs.register_buffer("table", torch.randn(3))

@@ -1,4 +1,4 @@
-"""Real models that go on in Flax with their own gradients."""
+"""Real models that continue in Flax with their own gradients."""
 
 import flax.linen as nn
 import jax

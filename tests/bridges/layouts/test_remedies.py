@@ -1,4 +1,4 @@
-"""Each refusal and note about a layout offers a way out, and it works."""
+"""Each error and note about a layout offers a remedy, and the remedy works."""
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ def refusal(*arguments, **options):
         ({"{a}.weight": (2, 2)}, {"{a}.w": (2, 2)}, {"{a}.weight": "{a}.w"}),
     ],
 )
-def test_the_suggested_layout_settles_a_doubt(theirs, ours, rename):
+def test_the_suggested_layout_resolves_an_ambiguity(theirs, ours, rename):
     question = refusal(theirs, ours, rename)
     assert f"convert={question.values['convert']}" in str(question)
     params, notes = place(theirs, ours, rename, **question.values)
@@ -68,7 +68,7 @@ def test_the_suggested_layout_reverses_an_assumption(shape):
         ),
     ],
 )
-def test_the_argument_that_a_refusal_names_settles_it(theirs, ours, remedy):
+def test_the_argument_that_an_error_names_fixes_it(theirs, ours, remedy):
     assert refusal(theirs, ours).arguments == list(remedy)
     assert list(place(theirs, ours, **remedy)[0]) == sorted(ours)
 

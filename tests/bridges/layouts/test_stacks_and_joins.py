@@ -1,4 +1,4 @@
-"""Many torch tensors in one leaf: the run goes on as in torch, is saved, and goes back."""
+"""Many torch tensors in one leaf: the run continues as in torch, is saved, and goes back."""
 
 import copy
 import dataclasses
@@ -89,7 +89,7 @@ def go_on(run, model, optimizer, axis=0, bound=1e-4, steps=3, **loop):
 
 
 def assert_goes_back(run, model, optimizer, build, **options):
-    """The run, which has not stepped, gives fresh objects the bits of these."""
+    """Checks that exporting the unstepped run gives fresh objects the same bits as these."""
     other = copy.deepcopy(model)
     for param in other.parameters():
         nn.init.zeros_(param)

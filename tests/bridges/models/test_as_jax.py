@@ -164,7 +164,7 @@ def test_ties_frozen_weights_and_buffers():
     np.testing.assert_array_equal(bridges.as_jax(model)(params, X), expected)
 
 
-def test_running_statistics_are_returned_or_missed_aloud():
+def test_running_statistics_are_returned_or_their_loss_is_reported():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     run, twin = bridges.from_torch(model, None), copy.deepcopy(model)
     with pytest.warns(jaxoptim.MigrationWarning, match=r"1\.running_mean.*mutable=True"):

@@ -1,4 +1,4 @@
-"""check_model passes right ports, and names each slip that is planted in one."""
+"""check_model accepts correct ports, and names each mistake that a test puts into one."""
 
 import copy
 import functools
@@ -33,7 +33,7 @@ class Lora(nn.Module):
 
 
 class Net(nn.Module):
-    """The bias of `conv` has no gradient but for rounding, as a batch norm follows."""
+    """The bias of `conv` gets only rounding error as its gradient, as a batch norm follows."""
 
     def __init__(self):
         super().__init__()
@@ -150,7 +150,7 @@ every_flavor = pytest.mark.parametrize(
         ("factor", "lora", "its own code"),
     ],
 )
-def test_a_slip_is_named(flavor, slip, first, clue):
+def test_a_mistake_is_named(flavor, slip, first, clue):
     report = check(flavor, slip)
     assert (report.ok, report.first) == (False, first)
     assert not report.outputs[first].ok
@@ -165,7 +165,7 @@ def test_a_stop_gradient_is_named(flavor):
     assert "No gradient reaches 'lora.up.weight'" in str(report)
 
 
-def test_a_right_nnx_port_passes_and_both_models_stay_as_they_were():
+def test_a_correct_nnx_port_passes_and_both_models_are_unchanged():
     model, port, run = ported("nnx")
     run.nnx_optimizer(port)
     model.head.bias.grad = torch.ones(3)
@@ -216,7 +216,7 @@ def test_the_weights_are_the_models_own_once_it_is_filled():
 
 
 @pytest.mark.slow
-def test_a_slip_in_the_loss_blames_no_module():
+def test_a_mistake_in_the_loss_blames_no_module():
     model, port, run = ported("nnx")
 
     def loss(port):  # The boolean index rules out jit.
@@ -227,7 +227,7 @@ def test_a_slip_in_the_loss_blames_no_module():
 
 
 class Block(nn.Module):
-    """The bias of the keys has no gradient but for rounding. The residual is added inside."""
+    """The gradient of the keys' bias is only rounding error. The residual is added inside."""
 
     def __init__(self):
         super().__init__()
@@ -304,7 +304,7 @@ def test_what_cannot_be_compared_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("slip", [None, "transpose", "stop_gradient"])
-def test_a_slip_that_hardly_reaches_the_loss(slip):
+def test_a_mistake_that_hardly_reaches_the_loss(slip):
     """In a new BERT, attention is nearly even, so the queries matter very little."""
     import transformers
 

@@ -87,7 +87,7 @@ def plain_functions(variables, scales):
     ],
 )
 @pytest.mark.parametrize("scales", [SCALES, [1.0, 0.51, 0.25]], ids=["right", "slip"])
-def test_a_slip_in_one_layer_of_a_stack(flavor, place, scales):
+def test_a_mistake_in_one_layer_of_a_stack(flavor, place, scales):
     model, forward = Net(), lambda port, scales: port(X, scales)
     if flavor == "nnx":
         run = bridges.from_torch(model, None, like=(port := nnx.eval_shape(NnxNet)))
@@ -126,7 +126,7 @@ class NnxGated(nnx.Module):
         self.both, self.down = nnx.Linear(4, 12, rngs=rngs), nnx.Linear(6, 4, rngs=rngs)
 
     def __call__(self, x):
-        up, gate = jnp.split(self.both(x), 2, -1)  # The slip: they were joined the other way.
+        up, gate = jnp.split(self.both(x), 2, -1)  # The mistake: the order is reversed.
         return self.down(jnp.tanh(gate) * up)
 
 

@@ -34,7 +34,7 @@ def test_a_stock_optimizer_that_matches_passes():
         (torch.optim.LBFGS, optax.lbfgs(), 1, None),
     ],
 )
-def test_says_where_they_first_part(theirs, ours, step, slot):
+def test_the_report_says_where_they_first_differ(theirs, ours, step, slot):
     report = bridges.check_parity(theirs, ours)
     assert (report.step, report.slot) == (step, slot)
 

@@ -76,5 +76,5 @@ def check_all(folder):
 
 
 @pytest.mark.slow
-def test_a_bucket_gives_what_a_disk_gives(tmp_path):
+def test_a_bucket_and_a_disk_give_the_same_run(tmp_path):
     with_bucket(check_all, tmp_path)

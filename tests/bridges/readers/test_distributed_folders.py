@@ -78,7 +78,7 @@ def test_a_rank_that_did_not_finish_is_named(folder, tmp_path, lost):
         read_distributed(tmp_path)
 
 
-def test_one_ranks_own_file_is_no_distributed_checkpoint(folder):
+def test_the_file_of_one_rank_is_not_a_distributed_checkpoint(folder):
     assert not is_distributed(folder)
     assert not is_distributed(folder / "1.pt")
     assert read_file(folder / "1.pt").content["local"].tensor_kind.endswith(".DTensor")

@@ -1,4 +1,4 @@
-"""The readers against what torch and safetensors write, and against files that are not whole."""
+"""The readers against what torch and safetensors write, and against incomplete files."""
 
 import argparse
 import collections

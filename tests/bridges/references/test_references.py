@@ -52,7 +52,7 @@ def test_parity(entry, dtype):
     assert report.ok, report
 
 
-def test_parity_names_a_slot_that_the_source_spells_otherwise():
+def test_parity_names_a_slot_that_has_another_name_in_the_source():
     entry = OPTIMIZERS.find("BertAdam", "pretrained_bert")
     report = bridges.check_parity(maker(entry), entry.build(rich(entry) | {"b2": 0.99}), steps=3)
     assert (report.ok, report.slot) == (False, "exp_avg_sq")
@@ -71,7 +71,7 @@ def test_a_run_resumes(entry, steps):
 
 
 @each(FOREIGN)
-def test_a_reference_goes_on_from_its_own_state_dict(entry):
+def test_a_reference_continues_from_its_own_state_dict(entry):
     # Lookahead saves no slow weights, but at step 21 they equal the parameters.
     saved, loaded = Session(maker(entry)).at(21), Session(maker(entry), seed=1)
     torch.save((saved.model.state_dict(), saved.optimizer.state_dict()), file := io.BytesIO())
@@ -191,7 +191,7 @@ def test_wrappers_are_put_together_again():
         np.testing.assert_equal(*(jax.tree.map(as_numpy, o.state_dict()) for o in (fresh, saved)))
 
 
-def test_a_grad_scaler_and_accumulation_go_on():
+def test_a_grad_scaler_and_accumulation_continue():
     torch.manual_seed(0)
     model = torch.nn.ParameterDict({"w": torch.randn(3, 4)})
     optimizer = torch.optim.Adam(model.parameters(), 0.1)

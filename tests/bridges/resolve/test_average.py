@@ -1,4 +1,4 @@
-"""An average of the weights goes on from torch's and Lightning's objects and files, and back."""
+"""An average of the weights continues from torch's and Lightning's objects and files, and back."""
 
 import copy
 import dataclasses
@@ -64,7 +64,7 @@ def test_live_from_a_file_and_back(decay, arguments, tmp_path):
         torch.testing.assert_close(taker.state_dict(), trained(7, **arguments)[2].state_dict())
 
 
-def test_what_the_object_does_not_show_is_asked_or_warned_of():
+def test_settings_that_the_object_lacks_are_asked_for_or_get_a_warning():
     model, optimizer, averaged = trained(5, every=2)
     with pytest.warns(MigrationWarning, match="3 samples"):
         bridges.from_torch(model, optimizer, average=averaged)

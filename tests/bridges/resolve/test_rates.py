@@ -1,4 +1,4 @@
-"""Saved schedulers: told from their keys, or given, and always held against the saved rate."""
+"""A saved scheduler is detected from its keys or given, and checked against the saved rate."""
 
 import math
 
@@ -55,7 +55,7 @@ def assert_same_rates(run, optimizer, scheduler, steps=15):
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_each_of_torchs_schedulers_is_told_from_its_keys(tmp_path, name):
+def test_each_torch_scheduler_is_detected_from_its_keys(tmp_path, name):
     path, model, optimizer, scheduler = saved_run(tmp_path, SCHEDULERS[name])
     run = bridges.load(path, total_steps=24)
     assert noted(run, f"to be {name}.")
@@ -109,7 +109,7 @@ def test_a_scheduler_that_misses_the_saved_rate_is_refused(tmp_path, given, keep
         bridges.load(path, scheduler=given)
 
 
-def test_a_scheduler_that_was_not_saved_is_stepped_to_its_place(tmp_path):
+def test_a_scheduler_that_was_not_saved_is_advanced_to_the_saved_step(tmp_path):
     given = {"name": "OneCycleLR", "max_lr": 0.3, "total_steps": 25}
     path, model, optimizer, scheduler = saved_run(tmp_path, SCHEDULERS["OneCycleLR"], keep=False)
     assert_continues(bridges.load(path, scheduler=given), model, optimizer, scheduler)
@@ -122,7 +122,7 @@ def test_a_schedule_serves_as_the_first_groups_rate(tmp_path):
     assert bridges.load(path, scheduler=False).recipe.rate("weight", 99) == 0.1 * 0.9**5
 
 
-def test_a_rate_that_left_the_formula_needs_a_word(tmp_path):
+def test_a_rate_that_left_the_formula_needs_confirmation(tmp_path):
     path, model, optimizer, scheduler = saved_run(tmp_path, SCHEDULERS["StepLR"])
     optimizer.param_groups[0]["lr"] /= 2
     with pytest.raises(MigrationError, match=r"saved rate is 0\.025\. .*scheduler='StepLR'"):
@@ -144,7 +144,7 @@ def test_two_schedulers_are_confirmed_as_the_error_says(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["cycle", "iterations"])
-def test_a_cyclic_schedulers_function_is_not_passed_over(tmp_path, mode):
+def test_a_cyclic_schedulers_function_is_not_ignored(tmp_path, mode):
     def build(optimizer):
         return lrs.CyclicLR(
             optimizer, 0.01, 0.1, 3, scale_fn=lambda x: 1 / max(x, 1), scale_mode=mode
@@ -168,7 +168,7 @@ class Warm(lrs.ExponentialLR):
         return [lr * min(1, (self.last_epoch + 1) / self.warmup) for lr in self.base_lrs]
 
 
-def test_a_class_of_ones_own_is_not_taken_for_its_base(tmp_path):
+def test_a_user_defined_class_is_not_mistaken_for_its_base_class(tmp_path):
     path, _, optimizer, scheduler = saved_run(tmp_path, Warm)
     with pytest.raises(MigrationError, match=r"\['gamma', 'warmup'\], which none of torch's"):
         bridges.load(path)

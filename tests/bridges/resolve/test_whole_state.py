@@ -81,7 +81,7 @@ AVERAGES = {
 
 
 @each("keys", AVERAGES)
-def test_training_does_not_go_on_from_an_average_in_silence(keys, tmp_path):
+def test_training_does_not_continue_from_an_average_silently(keys, tmp_path):
     model, optimizer = trained()
     parts = dict(zip(keys, [model, net(seed=1)], strict=True))
     if keys[0] == "current_model_state":
@@ -118,7 +118,7 @@ WRAPPERS = {
 
 
 @each("wrapper", WRAPPERS)
-def test_a_wrappers_state_is_not_dropped_in_silence(wrapper, tmp_path):
+def test_a_wrappers_state_is_not_dropped_silently(wrapper, tmp_path):
     key, wrap = wrapper
     model, optimizer = trained()
     path = save(tmp_path / "run.pt", model=model, optimizer=wrap(optimizer.state_dict()))
@@ -189,7 +189,7 @@ CHANGED_STEPS = {
 
 @pytest.mark.parametrize("scheduled", [False, True], ids=["alone", "scheduled"])
 @each("change", CHANGED_STEPS)
-def test_code_that_changes_the_step_is_not_left_behind_in_silence(change, scheduled):
+def test_code_that_changes_the_step_is_not_left_behind_silently(change, scheduled):
     word, install = change
     model = net()
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
@@ -247,7 +247,7 @@ def test_parameters_that_share_memory_are_exact_or_refused(share, way, tmp_path)
 
 @each_route
 @pytest.mark.parametrize("share", [_side_by_side, _interleaved])
-def test_parameters_that_only_lie_in_one_buffer_go_on(share, way, tmp_path):
+def test_parameters_in_one_buffer_that_do_not_overlap_continue(share, way, tmp_path):
     model, optimizer = sharing(share)
     assert_continues([quietly(route(way, tmp_path, model, optimizer))], model, optimizer)
 
@@ -281,7 +281,7 @@ def test_groups_that_share_a_rate_tensor_are_exact_or_refused(build, way, tmp_pa
 
 
 @each_route
-def test_a_shared_rate_tensor_does_no_harm_under_one_schedule(way, tmp_path):
+def test_a_shared_rate_tensor_is_fine_under_one_schedule(way, tmp_path):
     model, optimizer, scheduler = shared_rate(lambda optimizer: lrs.StepLR(optimizer, 3, 0.5))
     run = quietly(route(way, tmp_path, model, optimizer, scheduler))
     assert_continues([run], model, optimizer, scheduler.step)
@@ -307,7 +307,7 @@ def test_a_note_says_that_a_file_lacks_fused_adams_eps_mode(tmp_path):
     assert_continues([told], model, optimizer)
 
 
-def test_a_file_of_lookahead_does_not_lose_it_in_silence(tmp_path):
+def test_a_file_of_lookahead_does_not_lose_it_silently(tmp_path):
     model, optimizer = trained(reference("slm_lab", "Lookahead"), k=3)
     assert_loud(route("file", tmp_path, model, optimizer), "Lookahead", "recipe=")
 

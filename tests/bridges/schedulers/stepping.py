@@ -1,4 +1,4 @@
-"""Live torch schedulers, and the check that what we make of them goes on as they do."""
+"""Live torch schedulers, and the check that what we make of them continues as they do."""
 
 import copy
 import math

@@ -62,7 +62,7 @@ def test_what_leaves_its_formula_far_ahead_becomes_a_table(make):
     assert_goes_on(arguments, scheduler, end=1600)
 
 
-def test_a_chain_whose_other_parts_do_nothing_in_the_run_is_closed():
+def test_a_chain_whose_other_parts_are_idle_has_a_closed_form():
     scheduler = stepped(chain(restarts, lambda o: lrs.LinearLR(o, total_iters=4)))
     assert_goes_on(translate(scheduler), scheduler, end=1500)
     scheduler = stepped(chain(restarts, far_cut))

@@ -1,4 +1,4 @@
-"""The rate goes on as in torch, or the migration says why it cannot."""
+"""The rate continues as in torch, or the migration says why it cannot."""
 
 import functools
 import math
@@ -77,7 +77,7 @@ def test_a_run_without_a_scheduler_says_that_its_rate_stays(way, tmp_path):
 @each_route
 @pytest.mark.parametrize("set_before_saving", [False, True])
 @each("rate", BY_HAND)
-def test_a_rate_set_by_hand_goes_on(rate, set_before_saving, way, tmp_path):
+def test_a_rate_set_by_hand_continues(rate, set_before_saving, way, tmp_path):
     model, optimizer = adamw(grouped=True)
     train(model, optimizer, steps=range(5), before=(set_rate := setting(optimizer, rate)))
     if set_before_saving:
@@ -90,7 +90,7 @@ def test_a_rate_set_by_hand_goes_on(rate, set_before_saving, way, tmp_path):
     assert_continues([run], model, optimizer, steps=range(5, 8), before=set_rate)
 
 
-def test_nanogpts_file_goes_on_and_survives_a_save(tmp_path):
+def test_nanogpts_file_continues_and_survives_a_save(tmp_path):
     model, optimizer = adamw()
     train(model, optimizer, steps=range(8), before=(set_rate := setting(optimizer, nano_gpt)))
     set_rate(8)
@@ -104,7 +104,7 @@ def test_nanogpts_file_goes_on_and_survives_a_save(tmp_path):
 
 
 @each_route
-def test_a_function_that_misses_the_saved_rate_is_not_taken_in_silence(way, tmp_path):
+def test_a_function_that_misses_the_saved_rate_is_not_taken_silently(way, tmp_path):
     model, optimizer = adamw()
     train(model, optimizer, before=setting(optimizer, nano_gpt))
     migrate = route(way, tmp_path, model, optimizer)
@@ -277,7 +277,7 @@ SEVERAL_STEPS = {
 
 @each_route
 @each("case", SEVERAL_STEPS)
-def test_a_scheduler_that_steps_several_times_an_update(case, way, tmp_path):
+def test_a_scheduler_that_steps_several_times_per_update(case, way, tmp_path):
     count, build = case
     model, optimizer = adamw()
     train(model, optimizer, after := times(count, scheduler := build(optimizer)), range(5))
@@ -291,7 +291,7 @@ def test_a_scheduler_that_steps_several_times_an_update(case, way, tmp_path):
 
 
 @each_route
-def test_so_does_one_on_an_optimizer_that_counts_nothing(way, tmp_path):
+def test_several_scheduler_steps_per_update_without_a_step_count(way, tmp_path):
     optimizer = torch.optim.SGD((model := net()).parameters(), 0.1, momentum=0.9)
     scheduler = lrs.LambdaLR(optimizer, factor := lambda n: 1 if n < 13 else 13 / n)
     train(model, optimizer, after := times(2, scheduler))
@@ -302,7 +302,7 @@ def test_so_does_one_on_an_optimizer_that_counts_nothing(way, tmp_path):
     assert_rates(run, torch_rates(optimizer, after, 26), first=4)
 
 
-def test_and_it_goes_back_to_torch_at_its_own_position():
+def test_a_scheduler_with_several_steps_per_update_exports_its_own_position():
     def build():
         model, optimizer = adamw()
         return model, optimizer, lrs.CosineAnnealingLR(optimizer, 80)
@@ -420,7 +420,7 @@ def with_late_group(build, seed=0):
 
 @each_route
 @each("build", LATE_GROUP)
-def test_a_group_that_was_added_late_goes_on_and_goes_back(build, way, tmp_path):
+def test_a_group_that_was_added_late_continues_and_goes_back(build, way, tmp_path):
     model, optimizer, scheduler = with_late_group(build)
     run = with_remedies(route(way, tmp_path, model, optimizer, scheduler), total_steps=40)
     assert_continues([run], model, optimizer, scheduler.step, range(6, 9))

@@ -29,7 +29,7 @@ def warm_cosine(o):
 
 
 @pytest.mark.parametrize("name", SAVED_WHOLE)
-def test_each_of_torchs_is_detected_from_its_keys(name):
+def test_each_torch_scheduler_is_detected_from_its_keys(name):
     rebuilt = rebuild(scheduler := stepped(EVERY[name]), notes=(notes := []))
     assert f"to be {name}." in notes[0].text
     assert translate(rebuilt, horizon=30) == translate(scheduler, horizon=30)
@@ -39,7 +39,7 @@ def test_each_of_torchs_is_detected_from_its_keys(name):
 @pytest.mark.parametrize("states", [None, {}], ids=["saved", "not saved"])
 @pytest.mark.parametrize("live", [False, True], ids=["function", "live"])
 @pytest.mark.parametrize("name", EVERY)
-def test_each_of_torchs_may_be_given(name, live, states):
+def test_each_torch_scheduler_may_be_given(name, live, states):
     scheduler, given = stepped(EVERY[name]), stepped(EVERY[name], 2) if live else EVERY[name]
     assert_goes_on(translate(rebuild(scheduler, given, states), horizon=30), scheduler)
     assert (
@@ -82,7 +82,7 @@ def test_groups_that_share_one_tensor_as_their_rate():
     assert_goes_on(translate(rebuild(scheduler), horizon=30), scheduler, rtol=1e-5)
 
 
-def test_a_foreign_state_is_refused_by_its_key_with_remedies_that_work():
+def test_a_third_party_state_is_refused_by_its_key_with_remedies_that_work():
     scheduler = stepped(Ramps)
     with pytest.raises(Question, match=r"'lr_scheduler' has the keys \['max_lr'") as refusal:
         rebuild(scheduler)
@@ -91,7 +91,7 @@ def test_a_foreign_state_is_refused_by_its_key_with_remedies_that_work():
     assert_goes_on(translate(rebuild(scheduler, Ramps), horizon=30), scheduler)
 
 
-def test_a_foreign_class_that_loads_its_state_needs_no_count():
+def test_a_third_party_class_that_loads_its_state_needs_no_count():
     class Loading(Ramps):
         def load_state_dict(self, state):
             self.done = state["num_steps"]
@@ -109,7 +109,7 @@ def test_a_type_from_the_folders_settings_is_an_assumption():
     assert_goes_on(translate(rebuilt, horizon=30), scheduler)
 
 
-def test_a_schedule_is_the_first_groups_rate_as_it_stands():
+def test_a_schedule_is_used_unchanged_as_the_rate_of_the_first_group():
     scheduler, given = stepped(EVERY["LambdaLR"]), jaxoptim.schedules.exponential(0.1, 0.9)
     arguments = translate(rebuild(scheduler, given))
     assert arguments[0]["lr"] == given

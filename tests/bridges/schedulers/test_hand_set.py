@@ -40,7 +40,7 @@ def rates(rate, saved, updates=7, total_steps=30, notes=None):
         (optax.cosine_decay_schedule(0.1, 40), None),
     ],
 )
-def test_it_goes_on_with_the_next_updates_rate(function, total_steps, behind):
+def test_it_continues_with_the_next_updates_rate(function, total_steps, behind):
     saved = float(function(8 - behind))
     first, second = rates(function, [saved, saved / 4], 8, total_steps)
     wanted = np.array([function(update) for update in range(8, 30)])
@@ -77,7 +77,7 @@ def test_the_ratio_where_the_saved_rates_are_zero(keys, ratio, level):
     assert min(note.level for note in notes) == level
 
 
-def test_a_group_with_a_rate_beside_a_first_without_is_a_warning():
+def test_a_later_group_with_a_rate_warns_if_the_first_has_none():
     first, second = rates(warm_cosine, [0.0, 0.3], 1, notes=(notes := []))
     assert (first(2), second, min(note.level for note in notes)) == (0.05, 0.3, Level.WARNING)
 
@@ -89,7 +89,7 @@ def test_a_number():
 @pytest.mark.parametrize(
     "rate", ["0.1", -1, True, math.nan, lambda t: None, lambda: 0.1, lambda t: [t, t]]
 )
-def test_what_is_no_rate_is_refused(rate):
+def test_a_value_that_is_not_a_rate_is_refused(rate):
     with pytest.raises(Question, match="rate="):
         rates(rate, [0.1])
 

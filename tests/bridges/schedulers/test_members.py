@@ -1,4 +1,4 @@
-"""Where a live scheduler stands."""
+"""The position of a live scheduler."""
 
 import pytest
 from torch.optim import lr_scheduler as lrs
@@ -9,13 +9,13 @@ from bridges.schedulers import hand_set_rates, position_of
 from tests.bridges.schedulers.stepping import EVERY, Ramps, optimizer, stepped
 
 
-def test_each_of_torchs_knows_its_position():
+def test_each_torch_scheduler_knows_its_position():
     assert {position_of(stepped(make)) for make in EVERY.values()} == {5}
     assert position_of(stepped(Ramps)) is None
 
 
 @pytest.mark.parametrize("ahead", [0, 1])
-def test_restarts_stepped_by_fractions_go_on_as_the_error_says(ahead):
+def test_restarts_stepped_by_fractions_continue_as_the_error_says(ahead):
     scheduler = lrs.CosineAnnealingWarmRestarts(optimizer(), 3, 2)
     scheduler.step((6 + ahead) / 4)
     with pytest.raises(Question, match=r"fractions of an epoch.*rate="):

@@ -114,7 +114,7 @@ def constant_functions():
 
 
 @pytest.mark.parametrize("name", constant_functions())
-def test_a_function_of_constants_goes_on(name):
+def test_a_function_of_constants_continues(name):
     scheduler = stepped(lambda o: lrs.LambdaLR(o, constant_functions()[name]))
     assert_goes_on(translate(scheduler, horizon=30), scheduler)
 

@@ -32,7 +32,7 @@ def test_a_scheduler_takes_the_runs_base_rate():
     assert future(scheduler) == future(stepped(EVERY["StepLR"], 9, lr=0.7))
 
 
-def test_a_foreign_scheduler_goes_forward_but_not_back():
+def test_a_third_party_scheduler_goes_forward_but_not_back():
     scheduler = stepped(Ramps)
     seek(scheduler.optimizer, [scheduler], 9, 5, restart=False)
     assert scheduler.done == 9

@@ -52,7 +52,7 @@ OLDER = {
 
 
 @pytest.mark.parametrize(("name", "absent", "present"), OLDER.values(), ids=OLDER)
-def test_an_older_layout_goes_on(name, absent, present):
+def test_an_older_layout_continues(name, absent, present):
     scheduler = stepped(EVERY[name])
     state = {k: v for k, v in scheduler.state_dict().items() if k not in absent.split()} | present
     for given in (None, EVERY[name]):
@@ -66,14 +66,14 @@ def test_an_old_cyclic_scheduler_shows_its_own_function():
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_what_a_state_says(name):
+def test_the_facts_read_from_a_state_dict(name):
     state = stepped(EVERY[name]).state_dict()
     assert (is_scheduler_state(state), position_in(state)) == (True, 5)
     assert class_name_of(state) == (name if name in SAVED_WHOLE else None)
 
 
 @pytest.mark.parametrize("state", [{}, {"last_epoch": "3"}, {"last_epoch": math.inf}, {1: 2}])
-def test_any_other_dict_says_nothing(state):
+def test_an_unrelated_dict_gives_no_facts(state):
     assert (is_scheduler_state(state), position_in(state)) == (False, None)
 
 

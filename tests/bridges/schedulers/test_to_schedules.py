@@ -22,7 +22,7 @@ SKIP_LATE_GROUPS = ("LambdaLR", "MultiplicativeLR", "CosineAnnealingWarmRestarts
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_each_of_torchs_goes_on_and_is_left_untouched(name):
+def test_each_torch_scheduler_continues_and_is_left_untouched(name):
     scheduler = stepped(EVERY[name])
     before = repr(scheduler.state_dict()), repr(scheduler.optimizer.param_groups)
     arguments = translate(scheduler, horizon=30 if name == "SWALR" else None)
@@ -64,7 +64,7 @@ def test_groups_that_share_one_tensor_as_their_rate(make):
     assert_goes_on(translate(scheduler, horizon=30), scheduler, rtol=1e-5)
 
 
-def test_a_foreign_scheduler_becomes_a_table():
+def test_a_third_party_scheduler_becomes_a_table():
     scheduler = stepped(Ramps)
     with pytest.raises(Question, match=r"Ramps has no closed form.*total_steps="):
         translate(scheduler)
@@ -90,7 +90,7 @@ class ToldTheEpoch(Ramps):
 
 
 @pytest.mark.parametrize("horizon", [None, 30])
-def test_a_scheduler_whose_step_takes_the_epoch_is_sent_to_rate(horizon):
+def test_a_scheduler_whose_step_takes_the_epoch_points_to_the_rate_argument(horizon):
     (scheduler := ToldTheEpoch(optimizer())).step(5)
     with pytest.raises(Question, match="takes no arguments") as refusal:
         translate(scheduler, horizon=horizon)

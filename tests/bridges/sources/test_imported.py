@@ -21,7 +21,7 @@ def _without_the_packages(monkeypatch):
         monkeypatch.setitem(sys.modules, package, None)
 
 
-def test_the_class_is_asked_for_with_a_way_out():
+def test_the_class_is_asked_for_with_a_remedy():
     with pytest.raises(jaxoptim.MigrationError, match=r"timm\.optim\.Lamb.*Install its package"):
         reference("timm", "Lamb")
 

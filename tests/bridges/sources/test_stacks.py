@@ -47,7 +47,7 @@ def assert_verifies(path, **options):
 
 
 @pytest.mark.parametrize(("source", "name"), OTHERS)
-def test_each_class_is_told_from_its_layout_or_asked_for(path, source, name):
+def test_each_class_is_detected_from_its_layout_or_asked_for(path, source, name):
     model, kind = small_for(source, name), reference(source, name)
     decay = {"weight_decay": 0.1} if "weight_decay" in kind.ARGUMENTS else {}
     warmup = {"warmup": 0.3, "t_total": 20} if source == "pretrained_bert" else {}

@@ -44,7 +44,7 @@ def assert_goes_back(run, session, fresh):
 
 
 def assert_every_route(make, scheduler, name, folder):
-    """It takes a file's run back to torch, and a live run on in JAX."""
+    """Exports a run that was loaded from a file, and continues a live run in JAX."""
     session = Session(make, scheduler).at(11)
     loaded = load(session, folder)
     assert {(g.source, g.optimizer) for g in loaded.recipe.groups} == {("transformers", name)}

@@ -135,7 +135,7 @@ HAND_BUILT = {
 
 
 @pytest.mark.parametrize("name", HAND_BUILT)
-def test_a_hand_built_transformation_goes_on_when_passed_again(tmp_path, name):
+def test_a_hand_built_transformation_continues_when_passed_again(tmp_path, name):
     run = advance(Run.start(small_params(), HAND_BUILT[name]()), 3)
     restored = round_trip(tmp_path, run, tx=HAND_BUILT[name]())
     assert_same_run(restored, run)
@@ -196,7 +196,7 @@ def test_a_large_run_is_read_in_parts(tmp_path, monkeypatch):
     assert_same_run(round_trip(tmp_path, run), run)
 
 
-def test_towers_may_be_cut_otherwise(tmp_path):
+def test_towers_may_be_divided_differently(tmp_path):
     run = advance(Run.start(small_params(), ADAM), 2)
     tx = jaxoptim.towers({"a.*": jaxoptim.adam(0.1)}, default=jaxoptim.adam(0.1))
     restored = round_trip(tmp_path, run, tx=tx)
@@ -233,7 +233,7 @@ def nnx_step(model, optimizer):
 
 
 @pytest.mark.parametrize("wrt", [nnx.Param, pytest.param(Gain, marks=pytest.mark.slow)])
-def test_an_nnx_run_goes_on_with_its_statistics_and_random_streams(tmp_path, wrt):
+def test_an_nnx_run_continues_with_its_statistics_and_random_streams(tmp_path, wrt):
     model, other = Net(0), Net(1)
     optimizer = nnx.Optimizer(model, ADAM.build(), wrt=wrt)
     nnx_step(model, optimizer)
@@ -255,7 +255,7 @@ def test_variables_that_an_older_flax_saved_get_todays_metadata():
     assert jax.tree.structure(rebuild(saved, set())) == jax.tree.structure(nnx.Param(0))
 
 
-def test_a_linen_run_goes_on(tmp_path):
+def test_a_linen_run_continues(tmp_path):
     module = nn.BatchNorm(use_running_average=True)
     variables = module.init(jax.random.key(0), jnp.ones((1, 2)))
     state = Run.start(variables["params"], ADAM).train_state(module.apply)
@@ -270,7 +270,7 @@ def test_a_linen_run_goes_on(tmp_path):
     )
 
 
-def test_a_class_of_the_users_needs_like(tmp_path):
+def test_a_user_defined_class_needs_like(tmp_path):
     run = advance(Run.start(Pair(jnp.asarray(W), jnp.asarray(B)), optax.adam(0.1)), 1)
     plain = round_trip(tmp_path, run, tx=run.tx)
     assert_same(plain.params, run.params._asdict())

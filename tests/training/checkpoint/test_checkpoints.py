@@ -76,7 +76,7 @@ def test_a_checkpoint_of_format_1_is_the_first_save(tmp_path):
     assert len(names(tmp_path / "run")) == 2
 
 
-def test_training_goes_on_during_a_save_and_may_use_up_the_arrays(tmp_path, monkeypatch):
+def test_training_continues_during_a_save_and_may_use_up_the_arrays(tmp_path, monkeypatch):
     may_finish, seal = threading.Event(), checksums.seal
     monkeypatch.setattr(checksums, "seal", lambda *a: may_finish.wait(60) and seal(*a))
     run = dataclasses.replace(run_at(1), buffers={"host": np.ones(2**20, np.float32)})

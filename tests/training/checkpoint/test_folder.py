@@ -239,7 +239,7 @@ def flipped(data):
 
 
 @pytest.mark.parametrize("harm", [flipped, lambda data: data[:-1], lambda data: b"", None])
-def test_harm_to_any_file_that_is_read_is_noticed(old, harm):
+def test_damage_to_any_file_that_is_read_is_detected(old, harm):
     for name, data in contents(old).items():
         if harm is None:
             (old / name).unlink()

@@ -215,7 +215,7 @@ def check_learn(root):
 
 
 @pytest.mark.slow
-def test_learn_in_two_processes_stops_together_and_goes_on_as_if_unbroken(tmp_path):
+def test_learn_in_two_processes_stops_together_and_continues_as_if_unbroken(tmp_path):
     in_two_processes(check_learn, tmp_path, timeout=300)
 
 

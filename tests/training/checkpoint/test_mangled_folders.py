@@ -36,7 +36,7 @@ def changed(path, what, data):
         path.write_bytes(before)
 
 
-def test_harm_to_the_bytes_never_reaches_the_run(saved):
+def test_damage_to_the_bytes_never_reaches_the_run(saved):
     (folder, run), rng = saved, random.Random(0)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in [*files, *[*folder.glob("*/jaxoptim.json")] * 10] * 5 * WIDTH:

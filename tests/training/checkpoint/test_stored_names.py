@@ -43,7 +43,7 @@ def test_renamed_classes_open_both_formats(tmp_path, request):
         assert restored.notes == expected.notes
 
 
-def test_a_state_of_the_users_goes_by_its_fields(tmp_path):
+def test_a_user_defined_state_is_stored_by_its_field_names(tmp_path):
     def stage(name, field, value):
         state = collections.namedtuple(name, [field])(jnp.full(2, value))
         return optax.GradientTransformation(lambda _: state, lambda u, s, _=None: (u, s))
