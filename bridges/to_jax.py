@@ -28,6 +28,7 @@ from bridges.layouts import (
 )
 from bridges.readers.saved_values import FLOATS, check_values
 from bridges.resolve.recipe import fit_recipe
+from bridges.schedulers import remembering
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.globs import escape
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
@@ -203,10 +204,9 @@ class _Filler:
                 node = node._replace(synced=synced)
             case PlateauState():
                 saved = next((group.patience for group in self._groups(node)), {})
-                memory = {key: plain(saved[key]) for key in node.patience._fields if key in saved}
-                memory["cuts"] = max((self.cuts.get(n, 0) for n in served_names(node)), default=0)
+                cuts = max((self.cuts.get(n, 0) for n in served_names(node)), default=0)
                 node = _with_numbers(node, calls=calls if tower is None else updates)
-                node = node._replace(patience=_with_numbers(node.patience, **memory))
+                node = node._replace(patience=remembering(node.patience, saved, cuts))
         return node._replace(inner=self.filled(node.inner, tower))
 
     def _groups(self, node: Any) -> list[TorchGroup]:

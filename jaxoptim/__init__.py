@@ -58,6 +58,7 @@ from jaxoptim.transforms.averaging import Average, average_weights, averaged_par
 from jaxoptim.transforms.clipping import clip_grad_norm, clip_grad_value
 from jaxoptim.transforms.compact import compact
 from jaxoptim.transforms.frozen import frozen
+from jaxoptim.transforms.greedy import Greedy
 from jaxoptim.transforms.guard import guard, scale_loss
 from jaxoptim.transforms.lookahead import Lookahead
 from jaxoptim.transforms.loss_scale import LossScale
@@ -79,6 +80,7 @@ __all__ = [
     "Checkpoints",
     "ConfigError",
     "Cut",
+    "Greedy",
     "Group",
     "JaxoptimError",
     "JsonLinesWriter",

@@ -16,6 +16,7 @@ PUBLIC = {
         Accumulation CheckpointError Checkpoints ConfigError Group JaxoptimError JsonLinesWriter
         AdaptiveClip evaluation_params
         Lookahead LossScale MigrationError MigrationWarning Plateau Recipe RowEmbed Rows Run
+        Greedy
         TaskScheduler TensorBoardWriter TrainState TreeError UnusedKeyWarning accumulate adadelta
         adafactor adagrad adam adamax adamw asgd averaged_params bert_adam clip_grad_norm
         clip_grad_value dialects extend frozen guard has_gradient hogwild lamb lbfgs learn lion

@@ -90,6 +90,9 @@ def restore_settings(
         notes.append(
             Note("The run has a schedule, but no scheduler was passed: the rate stays as it is.")
         )
+    for each in plateaus:
+        trained = [w.index for w in wanted]
+        schedulers.restore_idle_groups(each, trained, *run.plateau(wanted[0].name))
     for each in wanted:
         schedulers.restore_plateau(plateaus, each.index, each.group, *run.plateau(each.name), notes)
     for scheduler in (each for each in own if hasattr(each, "_last_lr")):

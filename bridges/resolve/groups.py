@@ -114,25 +114,28 @@ def torch_groups(
         optimizer: The optimizer.
         arguments: Each group's arguments, with their schedules.
         labels: Yields the name of each group.
-        plateau: Its `ReduceLROnPlateau`, if it has one.
+        plateau: Its scheduler that follows a metric, if any. Under a recipe, its saved state.
         frozen: The weights that it holds but does not train.
         updates: The number of updates so far.
     """
-    saved, kind, _ = optimizer
+    (saved, kind, _), is_saved = optimizer, isinstance(plateau, Mapping)
     for index, (group, states) in enumerate(optimizer.groups):
         label, trained = next(labels), [weight for weight in states if weight not in frozen]
         if trained:
             own = {weight: sources.own_slots(state) for weight, state in states.items()}
             slots, shared = kind.read_state(group, own, updates)
             implied = kind.implied_arguments(group, [*states.values()], trained[0].tensor.dtype)
+            memory = schedulers.plateau_memory(plateau, saved.groups, index) if plateau else {}
+            if "first_rates" in memory and not is_saved:  # Then the current rate is in the memory.
+                implied = {**implied, "lr": memory["first_rates"][0]}
             yield TorchGroup(
                 label,
                 kind.entry,
                 {**arguments[index], **(saved.outside or {}), **implied},
                 {weight: slots[weight] for weight in trained},
                 shared,
-                plateau and schedulers.read_plateau(plateau, index),
-                schedulers.plateau_memory(plateau) if plateau else {},
+                None if is_saved else plateau and schedulers.read_plateau(plateau, index),
+                memory,
                 saved.lookahead,
                 saved.calls,
             )

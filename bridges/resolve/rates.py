@@ -80,14 +80,13 @@ def group_arguments(
     elif not kind.reads_rate(saved.groups):
         return arguments
     elif any(map(schedulers.is_plateau, own)):
+        name = type(next(filter(schedulers.is_plateau, own))).__name__
         if len(own) > 1:
             raise MigrationError(
-                "ReduceLROnPlateau shares its optimizer with another scheduler, and their joint "
+                f"{name} shares its optimizer with another scheduler, and their joint "
                 "effect depends on your loop. Pass only the one that is still active."
             )
-        text = (
-            "ReduceLROnPlateau needs its metric. Pass it as value= or with jaxoptim.report_metric."
-        )
+        text = f"{name} needs its metric. Pass it as value= or with jaxoptim.report_metric."
         notes.append(Note(text, level=Level.ASSUMPTION))
     elif own:
         arguments = schedulers.scheduled_arguments(

@@ -18,6 +18,7 @@ from jaxoptim.core.globs import escape
 from jaxoptim.core.matrices import Matrices
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
+from jaxoptim.transforms.greedy import Greedy
 from jaxoptim.transforms.plateau import lowered
 from jaxoptim.transforms.towers import assign
 
@@ -149,7 +150,9 @@ def _compare(name: str, group: Group, saved: TorchGroup, step: int, recipe: Reci
         options, scale = [value_at(argument, at) for at in (step, max(step - 1, 0))], 0.0
         if key == "lr":
             scale = float(np.max(group.rate(np.linspace(0, step, 50).astype(int))))
-            if plateau is not None:
+            if isinstance(plateau, Greedy):  # The current rate goes into its state.
+                value = saved.patience.get("first_rates", [value])[0]
+            elif plateau is not None:
                 options = np.asarray(lowered(plateau, jnp.arange(_MOST_CUTS), options[0])).tolist()
         matches = [index for index, option in enumerate(options) if _close(option, value, scale)]
         is_open = options[0] is None and kind.agrees_with_none(key, value, group.arguments)

@@ -213,12 +213,10 @@ class Resolution:
         labels = iter(groups.labels_of(self.optimizers))
         for each, own in zip(self.optimizers, self.schedulers, strict=True):
             arguments = group_arguments(each, own, self.progress, saved.loop, options, self.notes)
-            plateau = next(filter(schedulers.is_plateau, own), None)
+            # A recipe has the plateau's settings, and the file has what it remembers.
+            candidates = own if options.recipe is None else saved.schedulers.values()
+            plateau = next(filter(schedulers.is_plateau, candidates), None)
             found += groups.torch_groups(
                 each, arguments, labels, plateau, frozen, self.progress.updates
             )
-        if options.recipe is None:
-            return found
-        # The recipe has the plateau's settings, and the file has its state.
-        memory = next(filter(schedulers.is_plateau, saved.schedulers.values()), {})
-        return [dataclasses.replace(group, patience=memory) for group in found]
+        return found

@@ -2,9 +2,10 @@
 
 from bridges.schedulers.family import NoClosedFormError, SchedulerFamily
 from bridges.schedulers.from_state_dict import rebuild_schedulers
+from bridges.schedulers.greedy import restore_idle_groups
 from bridges.schedulers.hand_set import hand_set_rates
 from bridges.schedulers.members import members, position_of
-from bridges.schedulers.plateau import is_plateau, plateau_memory, read_plateau, restore_plateau
+from bridges.schedulers.plateau import is_plateau, plateau_memory, read_plateau, remembering, restore_plateau
 from bridges.schedulers.positionless import Positionless, Rebuilt
 from bridges.schedulers.rates import same_rates
 from bridges.schedulers.replay import ReplayError, copies_on, dummy_for, replay
@@ -40,7 +41,9 @@ __all__ = [
     "read_plateau",
     "rebase",
     "rebuild_schedulers",
+    "remembering",
     "replay",
+    "restore_idle_groups",
     "restore_plateau",
     "same_rates",
     "scheduled_arguments",

@@ -1,41 +1,48 @@
-"""Converts `ReduceLROnPlateau` in both directions."""
+"""Converts the schedulers that follow a metric, in both directions."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from bridges.description.notes import Note, Question
 from bridges.description.tensors import plain
+from bridges.schedulers import greedy
 from bridges.schedulers.rates import sharing_rate
 from bridges.schedulers.replay import PASS_RATE, DummyOptimizer
 from jaxoptim.core.errors import MigrationError
+from jaxoptim.transforms.greedy import Greedy, GreedyMemory
 from jaxoptim.transforms.plateau import Plateau, PlateauState
 
 _SETTINGS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
+_METHODS = ("step", "_reduce_lr", "_increase_lr", "_reset", "is_better", "_is_better")
 _MEMORY = ("best", "num_bad_epochs", "cooldown_counter")
 
 
 def is_plateau(scheduler_or_state: Any) -> bool:
-    """Whether this is a `ReduceLROnPlateau`, or the state of one."""
+    """Whether this is a `ReduceLROnPlateau` or a `GreedyLR`, or the state of one."""
     if isinstance(scheduler_or_state, Mapping):
         return "num_bad_epochs" in scheduler_or_state
-    return isinstance(scheduler_or_state, ReduceLROnPlateau)
+    return isinstance(scheduler_or_state, ReduceLROnPlateau) or greedy.is_greedy(scheduler_or_state)
 
 
 def read_plateau(scheduler: ReduceLROnPlateau, group_index: int) -> Plateau:
     """Returns the scheduler's settings for one group."""
-    for name in ("step", "_reduce_lr", "is_better", "_is_better"):  # torch renamed the last.
-        own = getattr(ReduceLROnPlateau, name, None)
+    base = greedy.greedy_base(scheduler) or ReduceLROnPlateau
+    for name in _METHODS:
+        own = getattr(base, name, None)
         if own is not None and getattr(type(scheduler), name) is not own:
             raise Question(
-                f"{type(scheduler).__name__} overrides ReduceLROnPlateau's {name}, which jaxoptim "
+                f"{type(scheduler).__name__} overrides {base.__name__}'s {name}, which jaxoptim "
                 "cannot reproduce.",
                 f"{PASS_RATE} Or leave it out, and call run.with_rate when the rate should change.",
             )
+    if base is not ReduceLROnPlateau:
+        return greedy.read_greedy(scheduler, group_index)
     if others := sharing_rate(scheduler.optimizer.param_groups, group_index):
         raise MigrationError(
             f"Groups {group_index} and {others[0]} share one tensor as their rate, which some "
@@ -53,12 +60,24 @@ def read_plateau(scheduler: ReduceLROnPlateau, group_index: int) -> Plateau:
     return Plateau(min_lr=plain(floor), **settings)
 
 
-def plateau_memory(scheduler: ReduceLROnPlateau) -> dict[str, Any]:
-    """Returns the state that tracks the metric.
+def plateau_memory(
+    scheduler_or_state: Any, groups: Sequence[Any] = (), index: int = 0
+) -> dict[str, Any]:
+    """Returns the state that tracks the metric. Past changes are already in the groups' rates."""
+    is_state = isinstance(scheduler_or_state, Mapping)
+    if greedy.is_greedy(scheduler_or_state):
+        state = scheduler_or_state if is_state else scheduler_or_state.state_dict()
+        return greedy.greedy_memory(state, groups, index)
+    state = scheduler_or_state if is_state else vars(scheduler_or_state)
+    return {key: plain(state[key]) for key in _MEMORY if key in state}
 
-    Past reductions are already in the groups' rates.
-    """
-    return {key: plain(getattr(scheduler, key)) for key in _MEMORY}
+
+def remembering(new: Any, saved: Mapping[str, Any], cuts: int) -> Any:
+    """Fills a plateau's new state with the result of `plateau_memory` and its number of cuts."""
+    if isinstance(new, GreedyMemory):
+        return greedy.remembering(new, saved)
+    values = {key: saved[key] for key in _MEMORY if key in saved} | {"cuts": cuts}
+    return new._replace(**{k: jnp.asarray(v, getattr(new, k).dtype) for k, v in values.items()})
 
 
 def restore_plateau(
@@ -85,9 +104,18 @@ def restore_plateau(
                 Note(f"The run has no plateau for group {index}, but torch will have one.")
             )
         return
+    is_greedy = isinstance(state.patience, GreedyMemory)
+    if any(greedy.is_greedy(each) != is_greedy for each in plateaus) or not (plateaus or settings):
+        kind = "GreedyLR" if is_greedy else "ReduceLROnPlateau"
+        raise MigrationError(f"The run changes its rate by a metric. Pass {kind} as the scheduler.")
+    if not plateaus:
+        text = "The run has a plateau, but no scheduler was passed: the rate stays as it is."
+        notes.append(Note(text))
+    if is_greedy:
+        assert isinstance(settings, Greedy | None)
+        greedy.restore_greedy(next(iter(plateaus), None), index, group, settings, state)
+        return
     if settings is None:
-        if not plateaus:
-            raise MigrationError("The run lowers its rate on a plateau. Pass ReduceLROnPlateau.")
         settings = read_plateau(plateaus[0], index)
         group["lr"] = group.setdefault("initial_lr", group["lr"])
     patience, rate = jax.device_get(state.patience), float(group["lr"])
@@ -104,9 +132,6 @@ def restore_plateau(
         own.step(float(state.metric))
     rate = dummy.param_groups[0]["lr"]
     group["lr"] = torch.full_like(group["lr"], rate) if torch.is_tensor(group["lr"]) else rate
-    if not plateaus:
-        text = "The run has a plateau, but no scheduler was passed: the rate stays as it is."
-        notes.append(Note(text))
     for scheduler in plateaus:
         vars(scheduler).update({k: getattr(own, k) for k in (*_SETTINGS, *_MEMORY, "mode_worse")})
         if index < len(scheduler.min_lrs):

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler as lrs
 from torch.optim.swa_utils import SWALR
 
 from bridges.readers.placeholders import Placeholder, enum_value, fields
+from bridges.schedulers.greedy import SAVED_KEYS, GreedyLR, is_greedy
 from bridges.schedulers.members import children
 from bridges.schedulers.replay import DummyOptimizer, quietly
 from jaxoptim.schedules.base import LAST_STEP
@@ -30,6 +31,7 @@ _KINDS: dict[Any, tuple[str, tuple[Any, ...]]] = {
     lrs.OneCycleLR: ("total_steps _schedule_phases _anneal_func_type cycle_momentum", (1.0, 10)),
     lrs.CyclicLR: ("max_lrs total_size step_ratio mode gamma scale_mode cycle_momentum", (0.1, 1)),
     lrs.ReduceLROnPlateau: ("factor min_lrs patience best num_bad_epochs mode threshold", ()),
+    GreedyLR: (" ".join(SAVED_KEYS), ()),
     SWALR: ("_anneal_strategy anneal_epochs", (0.1,)),
 }
 CLASSES: dict[str, Any] = {
@@ -42,7 +44,7 @@ CLASSES: dict[str, Any] = {
         lrs.ChainedScheduler,
     )
 }
-"""torch's schedulers by name."""
+"""The schedulers that a state dict is enough to rebuild, by name."""
 
 _IGNORED = ("verbose", "optimizer", "class_name")
 # Without these keys, a blank instance would keep the values that it was built with.
@@ -254,7 +256,8 @@ def _upgraded(saved: Mapping[Any, Any]) -> dict[Any, Any]:
         state["_scale_fn_custom"] = fields(state.get("_scale_fn_custom")) or None
         if "base_momentums" in state:
             state.setdefault("use_beta1", False)
-    if isinstance(floors := state.get("min_lrs"), list) and floors and _fits(floors, [0]):
+    floors = None if is_greedy(state) else state.get("min_lrs")
+    if isinstance(floors, list) and floors and _fits(floors, [0]):
         state.setdefault("default_min_lr", floors[0] if len(set(floors)) == 1 else None)
     if isinstance(steps := state.get("milestones"), dict):  # A distributed checkpoint has text.
         steps = {int(key) if str(key).isdecimal() else key: n for key, n in steps.items()}

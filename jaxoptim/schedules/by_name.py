@@ -26,10 +26,15 @@ def schedule(name: str, /, source: str = "torch", **arguments: Any) -> Any:
     Raises:
         ConfigError: The name or an argument is unknown, or a value is invalid.
     """
-    if str(name).lower().replace("_", "") == "reducelronplateau":
+    if str(name).lower().replace("_", "") in ("reducelronplateau", "reduceonplateau"):
         raise ConfigError(
             "ReduceLROnPlateau depends on a metric, so it wraps the optimizer: use "
             "jaxoptim.reduce_on_plateau(tx, ...), and pass value=metric to update."
+        )
+    if str(name).lower() in ("greedy", "greedylr"):
+        raise ConfigError(
+            "GreedyLR depends on a metric, so it wraps the optimizer: use "
+            "jaxoptim.Greedy(...).wrap(tx), and pass value=metric to update."
         )
     entry = SCHEDULES.find(name, source)
     if arguments.pop("last_epoch", -1) != -1:

@@ -44,7 +44,7 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
         updates=calls if recount else updates,
         calls=calls,
         recount=recount,
-        afresh=["Patience"] if old_modes and modes and old_modes != modes else [],
+        afresh=["Patience", "GreedyMemory"] if old_modes and modes and old_modes != modes else [],
     )
     if converts:
         state = compacted_like(template, state, run.params)

@@ -35,13 +35,13 @@ def reduce_on_plateau(
     `value` the scheduler does not step. For a metric that is known only after the update, such as
     an epoch's validation loss, use `report_metric`.
 
-    jaxoptim's optimizers get the lower rate itself, in every tower. A stock optax optimizer has its
-    updates scaled instead; its rate is unknown, so `min_lr` is refused and `eps` has no effect.
-    `optax.contrib.reduce_on_plateau` cuts one call sooner, and has neither "max" nor `eps`.
+    jaxoptim's optimizers use the lower rate, in every tower. For a plain optax optimizer, the
+    updates are scaled instead. Its rate is unknown, so `min_lr` is refused and `eps` has no effect.
+    `optax.contrib.reduce_on_plateau` lowers the rate one call sooner, and has neither "max" nor
+    `eps`.
     """
-    return Plateau(mode, factor, patience, threshold, threshold_mode, cooldown, min_lr, eps).wrap(
-        tx
-    )
+    settings = Plateau(mode, factor, patience, threshold, threshold_mode, cooldown, min_lr, eps)
+    return settings.wrap(tx)
 
 
 def report_metric(state: Any, metric: Scalar) -> Any:
@@ -74,7 +74,7 @@ class Patience(NamedTuple):
 class PlateauState(NamedTuple):
     """The state of `reduce_on_plateau`. If `reported`, `metric` waits for the next update."""
 
-    patience: Patience
+    patience: Any  # A `Patience`, or the larger memory of `Greedy`.
     metric: jax.Array
     reported: jax.Array
     calls: jax.Array
@@ -101,19 +101,31 @@ class Plateau(Data, kind="plateau"):
 
     def wrap(self, tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
         """`reduce_on_plateau(tx, ...)` with these settings."""
-        return _Reducer(self, stage_of(tx)).as_optax()
+        return Reducer(self, stage_of(tx)).as_optax()
 
 
-def plateau_modes(stage: Stage) -> set[str]:
-    """The modes of all `reduce_on_plateau` in `stage`."""
-    return {each.settings.mode for each in stage.walk() if isinstance(each, _Reducer)}
+def plateau_modes(stage: Stage) -> set[tuple[str | None, str]]:
+    """The kind and the mode of each plateau in `stage`."""
+    found = (each.settings for each in stage.walk() if isinstance(each, Reducer))
+    return {(settings.kind, settings.mode) for settings in found}
+
+
+def no_patience(settings: Plateau) -> Patience:
+    """The memory of a scheduler that has seen no metric."""
+    worst = as_float(math.inf if settings.mode == "min" else -math.inf)
+    return Patience(worst, *(jnp.zeros((), jnp.int32) for _ in range(3)))
+
+
+def improves(settings: Plateau, best: jax.Array, metric: jax.Array) -> jax.Array:
+    """Whether `metric` is better than `best` by more than the threshold."""
+    sign = 1 if settings.mode == "max" else -1
+    margin = sign * settings.threshold
+    bar = best * (1 + margin) if settings.threshold_mode == "rel" else best + margin
+    return sign * metric > sign * bar
 
 
 def _observe(settings: Plateau, old: Patience, metric: jax.Array) -> Patience:
-    sign = 1 if settings.mode == "max" else -1
-    margin = sign * settings.threshold
-    bar = old.best * (1 + margin) if settings.threshold_mode == "rel" else old.best + margin
-    better = sign * metric > sign * bar
+    better = improves(settings, old.best, metric)
     cooling = old.cooldown_counter > 0
     bad = jnp.where(better | cooling, 0, old.num_bad_epochs + 1)
     cut = bad > settings.patience
@@ -135,28 +147,43 @@ def lowered(settings: Plateau, cuts: jax.Array, rate: Scalar) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Reducer(Stage):
+class Reducer(Stage):
+    """Feeds metrics to a scheduler's memory. Another scheduler overrides the first four methods."""
+
     settings: Plateau
     inner: Stage
+
+    def new_memory(self) -> Any:
+        return no_patience(self.settings)
+
+    def current(self, memory: Any) -> Any:
+        """`memory`, adapted to the rates that the optimizers were built with."""
+        return memory
+
+    def observed(self, memory: Any, metric: jax.Array) -> Any:
+        return _observe(self.settings, memory, metric)
+
+    def rate(self, memory: Any, scheduled: Any) -> jax.Array:
+        return lowered(self.settings, memory.cuts, scheduled)
 
     def init(self, params: Tree) -> PlateauState:
         inner = self.inner.init(params)
         if self.settings.min_lr and (stock := _stock_names(params, inner)):
             raise ConfigError(
-                f"min_lr needs the learning rate, but {listing(sorted(stock))} have a stock optax "
+                f"min_lr needs the learning rate, but {listing(sorted(stock))} have a plain optax "
                 "optimizer, which hides it. Use one of jaxoptim's optimizers, or min_lr=0."
             )
-        worst = as_float(math.inf if self.settings.mode == "min" else -math.inf)
-        patience = Patience(worst, *(jnp.zeros((), jnp.int32) for _ in range(3)))
         calls = jnp.zeros((), jnp.int32)
-        return PlateauState(patience, jnp.zeros_like(worst), jnp.asarray(False), calls, inner)
+        return PlateauState(self.new_memory(), as_float(0), jnp.asarray(False), calls, inner)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, PlateauState]:
         check_kind(state, PlateauState, "reduce_on_plateau")
-        updates, cuts, state = self._run(self.inner.update, updates, state, params, **extra)
-        stock, factor = _stock_names(updates, state.inner), power(self.settings.factor, cuts)
+        updates, memory, state = self._run(self.inner.update, updates, state, params, **extra)
+        if not (stock := _stock_names(updates, state.inner)):
+            return updates, state
+        factor = power(self.settings.factor, memory.cuts)
         updates = map_named(lambda n, u: (factor * u).astype(u.dtype) if n in stock else u, updates)
         return updates, state
 
@@ -169,15 +196,15 @@ class _Reducer(Stage):
 
     def _run(
         self, method: Any, grads: Tree, state: PlateauState, params: Tree, **extra: Any
-    ) -> tuple[Tree, jax.Array, PlateauState]:
-        """The inner method's result, the cuts that it ran under, and the new state."""
-        after_report = _observe(self.settings, state.patience, state.metric)
-        patience = optax.tree.where(state.reported, after_report, state.patience)
-        cuts, metric = patience.cuts, extra.get("value")
+    ) -> tuple[Tree, Any, PlateauState]:
+        """The inner method's result, the memory that set its rate, and the new state."""
+        memory = self.current(state.patience)
+        used = optax.tree.where(state.reported, self.observed(memory, state.metric), memory)
+        memory, metric = used, extra.get("value")
         if "grad" not in extra:  # Beside grad=, the value is the loss that a line search needs.
             extra.pop("value", None)
         outer = extra.get("adjust_rate") or (lambda rate: rate)
-        extra["adjust_rate"] = lambda rate: outer(lowered(self.settings, cuts, rate))
+        extra["adjust_rate"] = lambda rate: outer(self.rate(used, rate))
         result, inner = method(grads, state.inner, params, **extra)
         calls = optax.safe_increment(state.calls)
         if metric is not None:
@@ -185,8 +212,8 @@ class _Reducer(Stage):
                 raise ConfigError(f"value= must be one number, but has shape {jnp.shape(metric)}.")
             metric = jnp.asarray(metric, state.metric.dtype).reshape(())
             due = (state.calls >= self.settings.start) & (calls % self.settings.every == 0)
-            patience = optax.tree.where(due, _observe(self.settings, patience, metric), patience)
-        return result, cuts, PlateauState(patience, state.metric, jnp.asarray(False), calls, inner)
+            memory = optax.tree.where(due, self.observed(memory, metric), memory)
+        return result, used, PlateauState(memory, state.metric, jnp.asarray(False), calls, inner)
 
 
 def _stock_names(tree: Tree, state: Any) -> set[str]:

@@ -19,6 +19,7 @@ WRAPPERS = {
     "master_weights": jaxoptim.master_weights,
     "packed": jaxoptim.packed,
     "reduce_on_plateau": jaxoptim.reduce_on_plateau,
+    "greedy": jaxoptim.Greedy(smooth=True).wrap,
     "towers": lambda tx: jaxoptim.towers({"*b": jaxoptim.frozen()}, tx),
     "clip_grad_norm": lambda tx: optax.chain(jaxoptim.clip_grad_norm(1.0), tx),
     "clip_grad_value": lambda tx: optax.chain(jaxoptim.clip_grad_value(1.0), tx),

@@ -88,8 +88,7 @@ def test_each_schedule_of_the_trainer_is_read_or_refused_by_name(transformers):
         config = dict(lr_scheduler_type=name, max_steps=30, warmup_steps=0.11)
         config["lr_scheduler_kwargs"] = json.dumps(extra)
         if name == "greedy":
-            with pytest.raises(ConfigError, match="'greedy', which jaxoptim does not have"):
-                jaxoptim.read_config(config)
+            assert jaxoptim.read_config(config).plateau == jaxoptim.Greedy()
         elif name == "reduce_lr_on_plateau":
             assert jaxoptim.read_config(config).plateau == jaxoptim.Plateau(factor=0.5)
         else:

@@ -1,6 +1,6 @@
 """The quirks of the Hugging Face Trainer, for `recipe.quirks` and for the table in the manual."""
 
-NO_WARMUP = "Kept: the schedules constant and reduce_lr_on_plateau ignore the warm-up."
+NO_WARMUP = "Kept: the schedules constant, greedy and reduce_lr_on_plateau ignore the warm-up."
 TWICE = (
     "Kept: the Trainer also gives warmup_steps to a schedule-free optimizer, in addition to the "
     "schedule."
@@ -20,7 +20,7 @@ GUESSED = (
     "exact, pass model= or norms=."
 )
 PLATEAU = (
-    "Differs: the Trainer steps reduce_lr_on_plateau after each evaluation. Pass "
+    "Differs: the Trainer steps greedy and reduce_lr_on_plateau after each evaluation. Pass "
     "metric_for_best_model to jaxoptim.report_metric at those times."
 )
 TWO_SETS = (

@@ -10,11 +10,12 @@ from jaxoptim.dialects.messages import error_at, located, warn_unused
 from jaxoptim.dialects.transformers import quirks as quirk
 from jaxoptim.dialects.transformers.arguments import Arguments, AxolotlArguments
 from jaxoptim.schedules.base import Schedule
+from jaxoptim.transforms.greedy import Greedy
 from jaxoptim.transforms.plateau import Plateau
 
-# The second is the name of the enum's member, which some versions of Python pickle.
-_PLATEAU = ("reduce_lr_on_plateau", "reduce_on_plateau")
-_UNSUPPORTED = ("greedy", "one_cycle", "rex", "log_sweep")
+_BY_METRIC = {"reduce_lr_on_plateau": Plateau, "greedy": Greedy}
+_BY_METRIC["reduce_on_plateau"] = Plateau  # Some versions of Python pickle the enum member's name.
+_UNSUPPORTED = ("one_cycle", "rex", "log_sweep")
 _KWARGS = "lr_scheduler_kwargs"
 
 
@@ -64,7 +65,7 @@ def rate_of(arguments: Arguments, length: Length, quirks: list[str]) -> float | 
     if name in ("constant", "constant_with_warmup") and extra:
         warn_unused((_KWARGS,))
         extra = {}
-    if name in ("constant", *_PLATEAU):
+    if name in ("constant", *_BY_METRIC):
         if arguments.warmup_steps or arguments.warmup_ratio:
             quirks.append(quirk.NO_WARMUP)
         return arguments.learning_rate
@@ -76,7 +77,7 @@ def rate_of(arguments: Arguments, length: Length, quirks: list[str]) -> float | 
         )
         raise error_at(arguments.at("lr_scheduler_type"), complaint)
     if name not in names:
-        complaint = f"has the unknown name {name!r:.80}. {suggestion(name, [*names, _PLATEAU[0]])}"
+        complaint = f"has the unknown name {name!r:.80}. {suggestion(name, [*names, *_BY_METRIC])}"
         raise error_at(arguments.at("lr_scheduler_type"), complaint)
     entry = SCHEDULES.find(name, "transformers")
     given = {"lr": arguments.learning_rate, "num_warmup_steps": warmup_of(arguments, length)}
@@ -108,12 +109,12 @@ def warmup_of(arguments: Arguments, length: Length) -> int:
 
 
 def plateau_of(arguments: Arguments, quirks: list[str]) -> Plateau | None:
-    """The settings of `reduce_lr_on_plateau`, if that is the schedule."""
-    if arguments.lr_scheduler_type not in _PLATEAU:
+    """The settings of `reduce_lr_on_plateau` or `greedy`, if that is the schedule."""
+    if (kind := _BY_METRIC.get(arguments.lr_scheduler_type)) is None:
         return None
-    known = [f.name for f in dataclasses.fields(Plateau) if f.name not in ("start", "every")]
+    known = [f.name for f in dataclasses.fields(kind) if f.name not in ("start", "every", "others")]
     for key in sorted(arguments.lr_scheduler_kwargs.keys() - {*known, "verbose"}):
         raise error_at((_KWARGS, key), f"is an unknown key. {suggestion(key, known)}")
     quirks.append(quirk.PLATEAU)
     with located(_KWARGS):
-        return Plateau(**{k: v for k, v in arguments.lr_scheduler_kwargs.items() if k in known})
+        return kind(**{k: v for k, v in arguments.lr_scheduler_kwargs.items() if k in known})

@@ -14,6 +14,7 @@ from jaxoptim.core.views import ViewsState
 from jaxoptim.transforms.accumulation import AccumulateState
 from jaxoptim.transforms.averaging import AverageState
 from jaxoptim.transforms.compact import CompactState
+from jaxoptim.transforms.greedy import GreedyMemory
 from jaxoptim.transforms.guard import GuardState
 from jaxoptim.transforms.lookahead import LookaheadState, SyncState
 from jaxoptim.transforms.master_weights import MasterState
@@ -26,6 +27,7 @@ _OURS: dict[type, tuple[str, str]] = {
     AverageState: ("average", "AverageState"),
     CompactState: ("compact", "CompactState"),
     FrozenState: ("frozen", "FrozenState"),
+    GreedyMemory: ("greedy", "GreedyMemory"),
     GuardState: ("guard", "GuardState"),
     LookaheadState: ("lookahead", "LookaheadState"),
     MasterState: ("master_weights", "MasterState"),
