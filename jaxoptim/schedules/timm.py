@@ -26,7 +26,7 @@ from jaxoptim.schedules import step_arithmetic as steps
 from jaxoptim.schedules.base import LAST_STEP, Array, Namespace, Schedule
 
 _Class = TypeVar("_Class", bound=type[Any])
-# The first says who steps the scheduler. The others do nothing without noise_range_t.
+# The first says when the loop steps the scheduler. The others do nothing without noise_range_t.
 _IGNORED = frozenset({"t_in_epochs", "initialize", "noise_pct", "noise_std", "noise_seed"})
 _SHORTEST_CYCLE = 1e-6
 
@@ -46,8 +46,8 @@ class _WarmedUp(Schedule):
 
     lr: Rate
     warmup_t: NonNegativeNumber = 0
-    warmup_lr_init: NonNegativeNumber = 0.0
-    lr_scale: NonNegativeNumber = 1.0
+    warmup_lr_init: Rate = 0.0
+    lr_scale: Rate = 1.0
     noise_range_t: Any = None
 
     def __post_init__(self) -> None:
@@ -85,7 +85,7 @@ class _WarmedUp(Schedule):
 @_register("StepLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step(_WarmedUp, kind="timm.step"):
-    """timm's `StepLRScheduler`: lr·decay_rate^⌊t/decay_t⌋."""
+    """timm's `StepLRScheduler`: a warm-up, then a cut by `decay_rate` every `decay_t` steps."""
 
     decay_t: PositiveNumber
     decay_rate: NonNegativeNumber = 1.0
@@ -98,7 +98,10 @@ class Step(_WarmedUp, kind="timm.step"):
 @_register("MultiStepLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiStep(_WarmedUp, kind="timm.multi_step"):
-    """timm's `MultiStepLRScheduler`. Each cut comes one step before its entry in `decay_t`."""
+    """timm's `MultiStepLRScheduler`: a warm-up, then a cut by `decay_rate` at each `decay_t`.
+
+    As in timm, each cut comes one step before its entry in `decay_t`.
+    """
 
     decay_t: Annotated[Sequence[NonNegativeNumber], AS_TUPLE]
     decay_rate: NonNegativeNumber = 1.0
@@ -112,10 +115,10 @@ class MultiStep(_WarmedUp, kind="timm.multi_step"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _InCycles(_WarmedUp):
-    """`cycle_limit` falls to `lr_min`. Each is `cycle_mul` times as long as the one before."""
+    """Decays to `lr_min` in `cycle_limit` cycles, each `cycle_mul` times as long as the last."""
 
     t_initial: PositiveNumber
-    lr_min: NonNegativeNumber = 0.0
+    lr_min: Rate = 0.0
     cycle_mul: PositiveNumber = 1.0
     cycle_decay: NonNegativeNumber = 1.0
     cycle_limit: Count = 1
@@ -178,7 +181,13 @@ def _one_minus_power(done: Array, left: Array, k: float, xp: Namespace) -> Array
 @_register("CosineLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cosine(_InCycles, kind="timm.cosine"):
-    """timm's `CosineLRScheduler`: (1 + cos πxᵏ)/2, where x is the share of the cycle done."""
+    """timm's `CosineLRScheduler`: a warm-up, then half a cosine to `lr_min` in `t_initial` steps.
+
+        lr_min + (lr − lr_min)·(1 + cos(π·x^k_decay))/2          x is the share of the cycle done
+
+    The warm-up counts towards x, unless `warmup_prefix` is set. There are `cycle_limit` cycles.
+    Each is `cycle_mul` times as long as the one before, and starts `cycle_decay` times as high.
+    """
 
     k_decay: PositiveNumber = 1.0
 
@@ -189,7 +198,10 @@ class Cosine(_InCycles, kind="timm.cosine"):
 @_register("PolyLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Poly(_InCycles, kind="timm.poly"):
-    """timm's `PolyLRScheduler`: (1 − xᵏ)^power."""
+    """timm's `PolyLRScheduler`: the warm-up and cycles of `CosineLRScheduler`, with a power.
+
+    lr_min + (lr − lr_min)·(1 − x^k_decay)^power
+    """
 
     power: NonNegativeNumber = 0.5
     k_decay: PositiveNumber = 1.0
@@ -201,7 +213,12 @@ class Poly(_InCycles, kind="timm.poly"):
 @_register("TanhLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tanh(_InCycles, kind="timm.tanh"):
-    """timm's `TanhLRScheduler`: (1 − tanh z)/2, as z goes from `lb` to `ub`."""
+    """timm's `TanhLRScheduler`: the cycles of `CosineLRScheduler`, with a tanh.
+
+        lr_min + (lr − lr_min)·(1 − tanh z)/2          z goes from lb to ub in each cycle
+
+    The warm-up ends on this curve, or at `lr` with `warmup_prefix`.
+    """
 
     lb: Number = -7.0
     ub: Number = 3.0
@@ -217,11 +234,15 @@ class Tanh(_InCycles, kind="timm.tanh"):
 @_register("WSDLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WarmupStableDecay(_WarmedUp, kind="timm.wsd"):
-    """timm's `WSDLRScheduler`: `t_initial` steps after the warm-up, the last `decay_t` falling."""
+    """timm's `WSDLRScheduler`: a warm-up, a stable phase, and a decay to `lr_min`.
+
+    The two later phases take `t_initial` steps together, and the decay takes the last `decay_t`.
+    `stable_fn` and `decay_fn` set their shapes.
+    """
 
     t_initial: PositiveNumber
     decay_t: PositiveNumber
-    lr_min: NonNegativeNumber = 0.0
+    lr_min: Rate = 0.0
     stable_fn: Literal["constant", "rsqrt", "power"] = "constant"
     stable_timescale: PositiveNumber | None = None
     stable_power: PositiveNumber = 0.5

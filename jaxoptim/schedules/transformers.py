@@ -4,7 +4,9 @@ Each is `lr` times a factor, as in the `LambdaLR` that transformers builds. A nu
 be a fraction, as `0.1 * total` often is.
 """
 
+import dataclasses
 import functools
+import inspect
 import math
 import typing
 from collections.abc import Callable
@@ -14,9 +16,17 @@ import jax
 import numpy as np
 
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.core.fields import NonNegativeNumber, Number, PositiveNumber, Rate, checked
+from jaxoptim.core.fields import (
+    FieldError,
+    NonNegativeNumber,
+    Number,
+    PositiveNumber,
+    Rate,
+    SignedRate,
+    checked,
+)
 from jaxoptim.core.registry import SCHEDULES
-from jaxoptim.schedules.base import Schedule
+from jaxoptim.schedules.base import Array, Namespace, Schedule
 from jaxoptim.schedules.compose import sequential
 from jaxoptim.schedules.formula import Formula
 from jaxoptim.schedules.stretch import Scaled
@@ -27,6 +37,28 @@ _Phase: TypeAlias = tuple[float, Callable[[Any], Any]]
 """The step at which a phase starts, and the factor as a function of the steps since then."""
 _Factory: TypeAlias = Callable[..., Schedule]
 
+# Each schedule is linear in these. The first are rates, and the second are shares of `lr`.
+_RATES, _SHARES = ("min_lr", "lr_end"), ("min_lr_rate", "min_lr_ratio", "warmup_lr_rate")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced(Schedule):
+    """A schedule with traced rates, as a weighted sum of formulas, which hold only constants."""
+
+    terms: Any
+
+    def value(self, t: Array, xp: Namespace) -> Array:
+        return sum(weight * factor.value(t, xp) for weight, factor in self.terms)
+
+
+def _with_traced_rates(factor: _Factory, arguments: dict[str, Any]) -> Schedule:
+    lr = arguments["lr"]
+    levels = {key: arguments[key] for key in (*_RATES, *_SHARES) if arguments.get(key) is not None}
+    rates = {key: value if key in _RATES else lr * value for key, value in levels.items()}
+    at_zero = arguments | dict.fromkeys(levels, 0.0) | {"lr": 1.0}
+    terms = [(rate, factor(**at_zero | {key: 1.0})) for key, rate in rates.items()]
+    return _Traced([(lr - sum(rates.values()), factor(**at_zero)), *terms])
+
 
 def _register(*names: str) -> Callable[[_Factory], _Factory]:
     """Registers a function that gives the factor. Its arguments are checked by their types."""
@@ -36,6 +68,10 @@ def _register(*names: str) -> Callable[[_Factory], _Factory]:
         def factory(**given: Any) -> Schedule:
             hints = typing.get_type_hints(factor, include_extras=True)
             given = {key: checked(names[0], key, v, hints[key]) for key, v in given.items()}
+            arguments = inspect.signature(factor).bind(**given)
+            arguments.apply_defaults()
+            if any(isinstance(value, jax.core.Tracer) for value in given.values()):
+                return _with_traced_rates(factor, arguments.arguments)
             return Scaled(factor(**given), given["lr"])
 
         for name in names:
@@ -66,26 +102,24 @@ def _wave(progress: Any, num_cycles: float, floor: float = 0) -> Any:
 def _floor(lr: float, min_lr: float | None, min_lr_rate: float | None) -> float:
     if min_lr is not None and min_lr_rate is not None:
         raise ConfigError("min_lr and min_lr_rate both set the lowest rate. Give only one.")
-    if min_lr and isinstance(lr, jax.core.Tracer):
-        raise ConfigError("min_lr cannot go with a traced lr. Give the floor as min_lr_rate.")
     return min_lr / lr if min_lr and lr else min_lr_rate or 0.0
 
 
 @_register("constant")
 def _constant(lr: Rate) -> Schedule:
-    """`lr` at every step, with no warm-up."""
+    """The learning rate stays at `lr`. There is no warm-up."""
     return Formula(1)
 
 
 @_register("constant_with_warmup")
 def _constant_with_warmup(lr: Rate, num_warmup_steps: _Steps) -> Schedule:
-    """A warm-up, and then `lr`."""
+    """A linear warm-up from 0 to `lr`, where the learning rate then stays."""
     return _in_turn(_ramp(num_warmup_steps), (num_warmup_steps, lambda t: 1))
 
 
 @_register("linear")
 def _linear(lr: Rate, num_warmup_steps: _Steps, num_training_steps: _Steps) -> Schedule:
-    """A warm-up, and then a line down to 0 at `num_training_steps`."""
+    """A linear warm-up from 0 to `lr`, then a line down to 0 at `num_training_steps`."""
     span = num_training_steps - num_warmup_steps
     fall = num_warmup_steps, lambda t: np.maximum((span - t) / max(1, span), 0)
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -97,10 +131,15 @@ def _cosine(
     num_warmup_steps: _Steps,
     num_training_steps: _Steps,
     num_cycles: Number = 0.5,
-    min_lr: Number | None = None,
-    min_lr_rate: Number | None = None,
+    min_lr: SignedRate | None = None,
+    min_lr_rate: SignedRate | None = None,
 ) -> Schedule:
-    """A warm-up, and then a cosine down to 0, or down to `min_lr` or lr·min_lr_rate."""
+    """A linear warm-up from 0 to `lr`, then a cosine. x is the share of the other steps done:
+
+        floor + (lr − floor)·cos²(π·num_cycles·x)
+
+    The floor is `min_lr`, or `min_lr_rate` times `lr`, or 0.
+    """
     span, floor = max(1, num_training_steps - num_warmup_steps), _floor(lr, min_lr, min_lr_rate)
     fall = num_warmup_steps, lambda t: _wave(t / span, num_cycles, floor)
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -110,7 +149,7 @@ def _cosine(
 def _cosine_with_restarts(
     lr: Rate, num_warmup_steps: _Steps, num_training_steps: _Steps, num_cycles: Number = 1
 ) -> Schedule:
-    """A warm-up, then `num_cycles` half cosines, and then 0."""
+    """A linear warm-up from 0, then `num_cycles` half cosines from `lr` to 0, and then 0."""
     span = max(1, num_training_steps - num_warmup_steps)
     cycles = num_warmup_steps, lambda t: _wave(num_cycles * t % span / span, 0.5)
     return _in_turn(_ramp(num_warmup_steps), cycles, (num_warmup_steps + span, lambda t: 0))
@@ -122,11 +161,14 @@ def _cosine_warmup_with_min_lr(
     num_warmup_steps: _Steps,
     num_training_steps: _Steps,
     num_cycles: Number = 0.5,
-    min_lr: Number | None = None,
-    min_lr_rate: Number | None = None,
-    warmup_lr_rate: Number | None = None,
+    min_lr: SignedRate | None = None,
+    min_lr_rate: SignedRate | None = None,
+    warmup_lr_rate: SignedRate | None = None,
 ) -> Schedule:
-    """`cosine_with_min_lr`, one step ahead. The warm-up may start from lr·warmup_lr_rate."""
+    """`cosine_with_min_lr`, one step ahead.
+
+    If `warmup_lr_rate` is given, the warm-up starts from that share of `lr`.
+    """
     span, floor = max(1, num_training_steps - num_warmup_steps), _floor(lr, min_lr, min_lr_rate)
 
     def rise(t: Any) -> Any:
@@ -140,13 +182,20 @@ def _cosine_warmup_with_min_lr(
 
 @_register("polynomial")
 def _polynomial(
-    lr: PositiveNumber,
+    lr: Rate,
     num_warmup_steps: _Steps,
     num_training_steps: _Steps,
-    lr_end: Number = 1e-7,
+    lr_end: SignedRate = 1e-7,
     power: NonNegativeNumber = 1.0,
 ) -> Schedule:
-    """A warm-up, and then a `power` of the remaining fraction of the run, down to `lr_end`."""
+    """A linear warm-up from 0 to `lr`, then a decay. x is the share of the other steps done:
+
+        lr_end + (lr − lr_end)·(1 − x)^power
+
+    After `num_training_steps`, the learning rate stays at `lr_end`.
+    """
+    if lr == 0:
+        raise FieldError("polynomial", "lr", "should be greater than 0, but is 0")
     span, end = num_training_steps - num_warmup_steps, lr_end / lr
 
     def fall(t: Any) -> Any:
@@ -160,7 +209,12 @@ def _polynomial(
 def _inverse_sqrt(
     lr: Rate, num_warmup_steps: _Steps, timescale: PositiveNumber | None = None
 ) -> Schedule:
-    """A warm-up, and then lr·√(timescale/(timescale + the steps since the warm-up))."""
+    """A linear warm-up from 0 to `lr`. s steps after it, the learning rate is
+
+        lr·√(timescale/(timescale + s))
+
+    `timescale` defaults to `num_warmup_steps`, or to 10,000 without a warm-up.
+    """
     scale = timescale or num_warmup_steps or 10_000
     fall = num_warmup_steps, lambda t: np.sqrt(scale / (t + scale))
     return _in_turn(_ramp(num_warmup_steps), fall)
@@ -175,10 +229,14 @@ def _warmup_stable_decay(
     num_stable_steps: Number | None = None,
     warmup_type: _Shape = "linear",
     decay_type: _Shape = "cosine",
-    min_lr_ratio: Number = 0.0,
+    min_lr_ratio: SignedRate = 0.0,
     num_cycles: Number = 0.5,
 ) -> Schedule:
-    """A warm-up, then `lr`, and then a decay to lr·min_lr_ratio in `num_decay_steps` steps."""
+    """A warm-up to `lr`, a constant phase, and a decay over `num_decay_steps`.
+
+    Give either `num_stable_steps` or `num_training_steps`. The warm-up starts from `min_lr_ratio`
+    times `lr`, and the decay ends there. Each has the shape "linear", "cosine" or "1-sqrt".
+    """
     rises: dict[str, Callable[[Any], Any]] = {
         "linear": lambda x: x,
         "cosine": lambda x: np.sin(math.pi / 2 * x) ** 2,

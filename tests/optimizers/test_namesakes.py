@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -126,10 +127,12 @@ def test_the_ways_to_set_the_rate_at_each_update():
 
 RATES = {"lr", "end", "max_lr", "base_lr", "eta_min", "value", "values", "learning_rate"}
 RATES |= {"final_learning_rate", "learning_rate_values"}
+RATES |= {"lr_min", "warmup_lr_init", "lr_scale", "lr_end", "min_lr", "min_lr_ratio"}
+RATES |= {"warmup_lr_rate"}
 SWEPT = [e for e in SCHEDULES if RATES & {*e.spelling.values()} and not e.name.endswith("WD")]
 
 
-@each(SWEPT, fast=["torch.OneCycleLR", "torch.CosineAnnealingLR", "transformers.linear"])
+@each(SWEPT, fast=["torch.OneCycleLR", "torch.CosineAnnealingLR", "transformers.polynomial"])
 def test_the_rates_of_each_schedule_may_be_traced(entry):
     arguments = required_arguments(entry) | (
         {"total_steps": 50}
@@ -137,16 +140,16 @@ def test_the_rates_of_each_schedule_may_be_traced(entry):
         else {}
     )
     arguments |= {"lr_lambda": lambda step: 1 / (1 + step)} if "lr_lambda" in arguments else {}
-    steps = np.array([0, 3, 20, 200])
+    arguments |= {k: 5 for k in ("num_warmup_steps", "warmup_t") if k in entry.spelling}
+    # Floors and starts differ from the peak, so that each of them shows.
+    lows = [key for key in entry.spelling if re.search("min|end$|warmup_lr", key) and key in RATES]
+    arguments |= {key: 0.1 ** (3 + index) for index, key in enumerate(lows)}
+    steps = np.array([0, 3, 20, 200, 999, 1200])
 
     def rates(scale, steps=steps):
         given = {k: arguments.get(k, 0.01) for k, ours in entry.spelling.items() if ours in RATES}
         return entry.build(arguments | jax.tree.map(lambda rate: scale * rate, given))(steps)
 
-    if (entry.source, entry.name) == ("transformers", "polynomial"):  # Its shape is lr_end / lr.
-        with pytest.raises(ConfigError, match="lr should be known before tracing"):
-            jax.vmap(rates)(jnp.ones(2))
-        return
     swept = jax.jit(jax.vmap(rates), compiler_options={"xla_backend_optimization_level": 0})
     expected = [rates(0.5), rates(2.0)]
     np.testing.assert_allclose(swept(jnp.array([0.5, 2.0])), expected, rtol=1e-5, atol=1e-8)
