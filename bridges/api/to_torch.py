@@ -1,4 +1,4 @@
-"""Moves a `Run` back to torch objects, or to a checkpoint of the Hugging Face Trainer."""
+"""Moves a `Run` back to torch objects, or to a checkpoint that a Trainer resumes from."""
 
 import functools
 import os
@@ -12,8 +12,9 @@ from bridges.description.notes import in_order
 from bridges.export.averages import AverageExport, average_left_behind
 from bridges.export.live_objects import Export, state_dicts
 from bridges.formats.hf_trainer_writer import write_checkpoint
+from bridges.formats.lightning_writer import fits_a_module, write_for_module
 from bridges.layouts import Convert, Join, Rename, Stacking
-from jaxoptim.core.errors import MigrationWarning
+from jaxoptim.core.errors import MigrationError, MigrationWarning
 from jaxoptim.training.run import Run
 
 
@@ -87,23 +88,29 @@ def to_trainer(
     convert: Convert | None = None,
     join: Join | None = None,
     layer_axis: int = 0,
+    model: torch.nn.Module | None = None,
+    steps_per_epoch: int | None = None,
 ) -> Path:
-    """Writes a checkpoint from which the Hugging Face Trainer can resume.
+    """Writes a checkpoint from which Hugging Face's or Lightning's Trainer can resume.
 
     The folder is written completely or not at all.
 
     Args:
         run: A run in torch's layout or in Flax's.
-        trainer: A `transformers.Trainer` that runs in one process. Build it as you would to resume.
-            Its model receives the run's weights.
-        folder: The folder to write. The default is `checkpoint-N` in the Trainer's `output_dir`.
+        trainer: A `transformers.Trainer` or a `lightning.Trainer` that runs in one process. Build
+            it as you would to resume. Its model receives the run's weights.
+        folder: The folder to write. The default is `checkpoint-N` in the Trainer's `output_dir`
+            or `default_root_dir`.
         rename: As for `to_torch`.
         convert: As for `to_torch`.
         join: As for `to_torch`.
         layer_axis: As for `to_torch`.
+        model: For Lightning, the `LightningModule`.
+        steps_per_epoch: For Lightning, the number of updates in an epoch.
 
     Returns:
-        The folder, for `trainer.train(resume_from_checkpoint=str(folder))`.
+        The folder, for `trainer.train(resume_from_checkpoint=str(path))`. For Lightning it is the
+        file in that folder, for `trainer.fit(model, ckpt_path=path)`.
 
     Raises:
         jaxoptim.MigrationError: If the folder exists, or if the Trainer would not continue as the
@@ -112,4 +119,10 @@ def to_trainer(
     fill = functools.partial(
         to_torch, run, rename=rename, convert=convert, join=join, layer_axis=layer_axis
     )
+    if fits_a_module(trainer):
+        return write_for_module(run, trainer, folder, fill, model, steps_per_epoch)
+    if model is not None or steps_per_epoch is not None:
+        raise MigrationError(
+            "This Trainer has its model and data. Omit model= and steps_per_epoch=."
+        )
     return write_checkpoint(run, trainer, folder, fill)

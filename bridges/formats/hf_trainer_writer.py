@@ -18,22 +18,19 @@ from jaxoptim.training.run import Run
 def write_checkpoint(
     run: Run, trainer: Any, folder: str | os.PathLike[str] | None, fill: Callable[..., Any]
 ) -> Path:
-    """Writes the folder, whole or not at all. `fill` is `to_torch` without its first argument."""
+    """Writes the folder. `fill` is `to_torch` without its first argument."""
     _check(run, trainer)
     arguments, total = trainer.args, _total_steps(trainer)
-    path = Path(folder or Path(arguments.output_dir, f"checkpoint-{run.updates}")).expanduser()
-    if "://" in os.fspath(folder or ""):
-        raise MigrationError(
-            f"The Trainer resumes only from a local folder, which {folder} is not."
-        )
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        raise MigrationError(f"{path} already exists. Remove it, or pass another folder.")
+    default = Path(arguments.output_dir, f"checkpoint-{run.updates}")
     if run.updates > total:
         raise MigrationError(
             f"The run has made {run.updates} updates, but the Trainer ends after {total}. Give it "
             "the max_steps of the whole run."
         )
-    with _appearing_whole(path) as draft, _own_optimizer(trainer, total) as (optimizer, scheduler):
+    with (
+        appearing_whole(folder or default) as (path, draft),
+        _own_optimizer(trainer, total) as (optimizer, scheduler),
+    ):
         saved = fill(trainer.model, optimizer, scheduler, scaler=trainer.accelerator.scaler)
         for key in saved.keys() - {"model"}:
             torch.save(saved[key], draft / f"{key}.pt")
@@ -45,7 +42,7 @@ def write_checkpoint(
 def _check(run: Run, trainer: Any) -> None:
     if not isinstance(run, Run) or not hasattr(trainer, "create_optimizer_and_scheduler"):
         kinds = f"a {type(run).__name__} and a {type(trainer).__name__}"
-        raise MigrationError(f"It got {kinds}. Pass a jaxoptim.Run and a transformers.Trainer.")
+        raise MigrationError(f"It got {kinds}. Pass a jaxoptim.Run and a Trainer.")
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.world_size > 1:
         raise MigrationError(
             "The Trainer is distributed. Write the folder with a Trainer in one process, without "
@@ -105,13 +102,20 @@ def _state(trainer: Any, step: int, total_steps: int) -> Any:
 
 
 @contextlib.contextmanager
-def _appearing_whole(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` only if the block succeeds."""
+def appearing_whole(folder: str | os.PathLike[str]) -> Iterator[tuple[Path, Path]]:
+    """Yields the folder's path, and a draft to fill. The draft is moved there on success."""
+    if "://" in os.fspath(folder):
+        raise MigrationError(
+            f"The Trainer resumes only from a local folder, which {folder} is not."
+        )
+    path = Path(folder).expanduser()
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise MigrationError(f"{path} already exists. Remove it, or pass another folder.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
-            yield draft
+            yield path, draft
             draft.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the second.
         raise MigrationError(

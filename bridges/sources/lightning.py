@@ -13,13 +13,19 @@ class _LightningOptimizer(Wrapper):
         return steps_as(optimizer, "LightningOptimizer") or steps_as(optimizer, "_FabricOptimizer")
 
 
-def _weight_averaging(callback: Any) -> Averager | None:
-    if not any(kind.__name__ == "WeightAveraging" for kind in type(callback).__mro__):
+def is_weight_averaging(callback: Any) -> bool:
+    """Whether this is a `WeightAveraging` callback."""
+    return any(kind.__name__ == "WeightAveraging" for kind in type(callback).__mro__)
+
+
+def weight_averaging(callback: Any) -> Averager | None:
+    """The parts of a `WeightAveraging` callback, or None for anything else."""
+    if not is_weight_averaging(callback):
         return None
     if (parts := averaged_model(callback._average_model)) is None:
         raise MigrationError(
-            f"{type(callback).__name__} has no averaged model before trainer.fit. Pass a "
-            "torch.optim.swa_utils.AveragedModel of the module instead."
+            f"{type(callback).__name__} has no averaged model before trainer.fit. To resume in "
+            "Lightning, write a checkpoint with bridges.to_trainer."
         )
     owner = callback.should_update.__qualname__.partition(".")[0]
     if owner == "WeightAveraging" or parts.settings is None:
@@ -31,4 +37,4 @@ def _weight_averaging(callback: Any) -> Averager | None:
     return parts._replace(settings=dataclasses.replace(parts.settings, start=start, every=every))
 
 
-SOURCE = Source("lightning", wrappers=[_LightningOptimizer()], averager=_weight_averaging)
+SOURCE = Source("lightning", wrappers=[_LightningOptimizer()], averager=weight_averaging)
