@@ -51,6 +51,7 @@ class SavedOptimizer:
         scaling: The optimizer's own loss scale.
         calls: The number of updates that a wrapper has counted, including skipped ones.
         is_flat: Whether it updated flat shards of many parameters and never saw their shapes.
+        is_recent: Whether its files show that torch 2.1 or later wrote them.
     """
 
     key: str
@@ -68,6 +69,7 @@ class SavedOptimizer:
     scaling: Scaling | None = None
     calls: int | None = None
     is_flat: bool = False
+    is_recent: bool = False
 
     @property
     def has_settings(self) -> bool:

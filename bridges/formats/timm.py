@@ -12,6 +12,8 @@ from bridges.formats import torch_save
 from bridges.formats.files import Files
 from bridges.readers.placeholders import fields
 from bridges.schedulers import Rebuilt
+from bridges.sources import kind_of_entry
+from bridges.sources.timm import RADAM_LEGACY
 from bridges.sources.timm_schedulers import BUILD_IT
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.globs import escape
@@ -40,6 +42,9 @@ def read(files: Files, weights: str | Sequence[str] | None) -> SavedRun:
     saved = torch_save.read_documents(files.documents, weights, is_one=is_one, name="timm")
     file, content = next((f, d.content) for f, d in files.documents.items() if _is_own(d.content))
     loop, average, arguments = saved.loop, saved.average, fields(content.get("args"))
+    if isinstance(name := arguments.get("opt"), str):
+        saved = _with_class(saved, name.lower().rpartition("_")[2])  # It may follow "lookahead_".
+        loop = saved.loop
     if loop.epoch is not None and not file.name.startswith("recovery"):
         # Version 1 saved the number of the next epoch.
         loop = dataclasses.replace(loop, epochs_done=loop.epoch + (content["version"] != 1))
@@ -58,6 +63,18 @@ def read(files: Files, weights: str | Sequence[str] | None) -> SavedRun:
         average = dataclasses.replace(average, settings=flags.average)
     notes = [*saved.notes, *([_SHORT_WINDOW] if flags.grad_accum_steps > 1 else [])]
     return dataclasses.replace(saved, loop=loop, average=average, notes=notes)
+
+
+def _with_class(saved: SavedRun, name: str) -> SavedRun:
+    """`saved`, with the class that `--opt` names. Some classes save the same keys as others."""
+    from jaxoptim.dialects.timm.optimizers import NAMES, named_optimizer
+
+    # "radam" also meant timm's own class, until timm switched to torch's.
+    if name.startswith("radam") and all("foreach" not in o.groups[0] for o in saved.optimizers):
+        legacy = [dataclasses.replace(o, class_path=RADAM_LEGACY.name) for o in saved.optimizers]
+        return dataclasses.replace(saved, optimizers=legacy)
+    hint = str(kind_of_entry(named_optimizer(name)[0])) if name in NAMES else None
+    return dataclasses.replace(saved, loop=dataclasses.replace(saved.loop, optimizer=hint))
 
 
 def _head(saved: SavedRun) -> list[str]:

@@ -67,6 +67,8 @@ def read_documents(
     homes = {name: parts.homes[id(tensor)] for name, tensor in tensors.items()}
     holders = [documents[file] for file in stems if stems[file] in {k[0] for k in homes.values()}]
     names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    optimizers = [_optimizer(parts, keys, names) for keys in parts.optimizers]
+    is_recent = all(document.is_recent for document in documents.values())
     saved = SavedRun(
         name or " and ".join(dict.fromkeys(each.format for each in documents.values())),
         SavedWeights(
@@ -76,7 +78,7 @@ def read_documents(
             homes,
             choices(parts),
         ),
-        [_optimizer(parts, keys, names) for keys in parts.optimizers],
+        [dataclasses.replace(each, is_recent=is_recent) for each in optimizers],
         schedulers,
         next(map(read_scaler, parts.scalers.values()), None),
         Loop(

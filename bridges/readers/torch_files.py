@@ -29,6 +29,7 @@ class Document(NamedTuple):
         ordered: Whether the keys are in the order in which they were saved.
         unknown: The classes whose objects became placeholders.
         loses_ties: Whether the format stores each use of a tied weight as a separate tensor.
+        is_recent: Whether the file shows that torch 2.1 or later wrote it.
     """
 
     content: Any
@@ -36,6 +37,7 @@ class Document(NamedTuple):
     ordered: bool = True
     unknown: frozenset[str] = frozenset()
     loses_ties: bool = False
+    is_recent: bool = False
 
 
 def read_zip(file: File, start: int, stop: int) -> Document:
@@ -69,7 +71,8 @@ def read_zip(file: File, start: int, stop: int) -> Document:
     unpickler = TensorUnpickler(lambda key: record(f"data/{key}"), stop - start)
     content = unpickler.load(io.BytesIO(content_of("data.pkl")))
     file.release(start, stop)
-    return Document(content, "torch.save", unknown=frozenset(unpickler.unknown))
+    unknown = frozenset(unpickler.unknown)
+    return Document(content, "torch.save", unknown=unknown, is_recent="byteorder" in members)
 
 
 def _record(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File, start: int) -> Record:

@@ -13,6 +13,7 @@ from bridges.description.notes import Level, Note, Question
 from bridges.description.runs import SavedOptimizer
 from bridges.description.tensors import is_tensor, plain
 from bridges.formats.parts import is_special_tensor, tensors_in
+from bridges.sources.source import LookAlike
 from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core.errors import listing, suggestion
 
@@ -100,9 +101,15 @@ def _inferred(
         )
     first, *others = [kind for kind in plausible if kind in built_in] or plausible
     if not all(other.computes_same(first, saved) for other in others):
+        unsupported = "".join(
+            f" {each.name} saves the same keys too, and is not supported."
+            for each in _look_alikes(saved)
+            if each.name not in map(str, sources.BUILT_IN)
+        )
         raise Question(
             f"The class of the optimizer at {saved.key!r} is not saved, and is ambiguous: "
-            f"{listing(map(str, plausible))} all save these keys, but compute different things.",
+            f"{listing(map(str, plausible))} all save these keys, but compute different things."
+            + unsupported,
             "Pass the class that trained the run, such as {optimizer}.",
             optimizer=str(others[0]),
         )
@@ -124,18 +131,27 @@ def _unsupported(saved: SavedOptimizer) -> Iterator[tuple[str, Collection[str]]]
             yield other.name, other.settings
 
 
+def _look_alikes(saved: SavedOptimizer) -> list[LookAlike]:
+    """The classes that save just the same keys, but that `_fitting` never gives."""
+    keys = set(saved.groups[0]) - _BOOKKEEPING - {"initial_lr"}
+    slots = {slot for state in saved.all_states for slot in state}
+    return [e for e in _LOOK_ALIKES if e.settings == keys and set(e.slots or ()) & slots]
+
+
 def _note_look_alikes(
     saved: SavedOptimizer, kind: TorchOptimizer, own: Sequence[TorchOptimizer], notes: list[Note]
 ) -> None:
     """Adds a note for other classes that save the same keys: unsupported ones, and `own`."""
-    keys = set(saved.groups[0]) - _BOOKKEEPING
-    slots = {slot for state in saved.all_states for slot in state}
-    if names := [e.name for e in _LOOK_ALIKES if e.settings == keys and set(e.slots or ()) & slots]:
+    if names := [each.name for each in _look_alikes(saved)]:
         text = f"{' and '.join(names)} saves the same keys as {kind}, but computes something else."
         remedy = "If that class trained this run, the loss will differ from torch's."
         if supported := [name for name in names if name in map(str, sources.BUILT_IN)]:
             remedy = f"If {supported[0]} trained this run, name it as {{optimizer}}."
-        notes.append(Note(text, remedy, Level.ASSUMPTION))
+        is_likely = any(each.is_likely(saved) for each in _look_alikes(saved))
+        if is_likely and saved.is_recent:
+            remedy = f"Pass {{optimizer}}, or {str(kind)!r} there if that trained this run."
+            raise Question(f"{text} The saved values fit it.", remedy, optimizer=names[0])
+        notes.append(Note(text, remedy, Level.WARNING if is_likely else Level.ASSUMPTION))
     for other in own:
         level = Level.ASSUMPTION if kind.is_unmistakable(saved) else Level.WARNING
         text = f"{other}, which you registered, could have saved the same keys as {kind}."
@@ -185,6 +201,10 @@ def _called(saved: SavedOptimizer, given: Any) -> list[TorchOptimizer]:
         for kind in known
         if any(own.lower() == name and source in ([], [home]) for home, own in kind.names)
     ]
+    unsupported = [f"{s.name}.{each}" for s in sources.SOURCES for each in s.unsupported]
+    for path in (*unsupported, *(each.name for each in _LOOK_ALIKES)) if not kinds else ():
+        if [*source, name] in (parts := path.lower().split("."), parts[1:]):
+            raise sources.unsupported(path)
     if not kinds:
         text = f"No supported optimizer is called {given!r}. {suggestion(given, map(str, known))}"
         raise Question(text, "Check {optimizer}.")

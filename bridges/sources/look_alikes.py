@@ -3,12 +3,10 @@
 from bridges.sources.source import LookAlike, Source
 
 _TIMM = {"caution", "corrected_weight_decay", "max_lr_snapshot", "lr_in_momentum"}
-_RMSPROP = {"lr", "momentum", "alpha", "eps", "centered", "weight_decay"}
 _SGD = {"lr", "momentum", "dampening", "weight_decay", "nesterov"}
 
 _LOOK_ALIKES = [
     LookAlike("one of timm's other optimizers", _TIMM),
-    LookAlike("stable_baselines3.RMSpropTFLike", _RMSPROP, {"square_avg"}),
     LookAlike(
         "lion-pytorch's Lion with decoupled_weight_decay=True",
         {"lr", "betas", "weight_decay"},

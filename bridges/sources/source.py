@@ -110,11 +110,14 @@ class LookAlike(NamedTuple):
         settings: The keys of its groups.
         slots: The keys of its state. They are given if its files cannot be distinguished from those
             of the supported class. Otherwise any one of `settings` shows that it wrote a file.
+        is_likely: Whether the saved values suggest this class. Only old releases of torch save the
+            same keys, so a file that a recent torch wrote is then refused.
     """
 
     name: str
     settings: Collection[str]
     slots: Collection[str] | None = None
+    is_likely: Callable[[SavedOptimizer], bool] = lambda saved: False
 
 
 class Averager(NamedTuple):

@@ -1,9 +1,24 @@
-"""stable-baselines3's `RMSpropTFLike`. Its state dict is just like that of torch 1's RMSprop."""
+"""stable-baselines3's `RMSpropTFLike`. It saves the same keys as RMSprop up to torch 1.11."""
 
+from bridges.description.runs import SavedOptimizer
+from bridges.description.tensors import is_tensor, plain, to_numpy
 from bridges.sources.imported import Imported
-from bridges.sources.source import Source
+from bridges.sources.source import LookAlike, Source
 from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
+
+
+def _may_have_started_from_1(saved: SavedOptimizer) -> bool:
+    """Its average of g² starts from 1 and so stays above αᵗ. torch's starts from 0."""
+    for group, states in zip(saved.groups, saved.states, strict=True):
+        for state in (state for state in states if is_tensor(state.get("square_avg"))):
+            alpha, step = plain(group["alpha"]), plain(state.get("step"))
+            if not (isinstance(alpha, float) and isinstance(step, int) and 0 < alpha < 1 <= step):
+                return False
+            if (abs(to_numpy(state["square_avg"])) <= 0.9 * alpha**step).any():
+                return False
+    return True
+
 
 _RECORD = Imported(
     OPTIMIZERS.find("RMSpropTFLike", "stable_baselines3"),
@@ -11,4 +26,5 @@ _RECORD = Imported(
     Count.NUMBER,
     signs=None,
 )
-SOURCE = Source("stable_baselines3", [_RECORD])
+_LOOK_ALIKE = LookAlike(str(_RECORD), _RECORD.arguments, {"square_avg"}, _may_have_started_from_1)
+SOURCE = Source("stable_baselines3", [_RECORD], look_alikes=[_LOOK_ALIKE])

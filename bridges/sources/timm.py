@@ -11,7 +11,7 @@ from bridges.description.notes import Note, Question
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import plain
 from bridges.sources.imported import CountsInGroup, Imported
-from bridges.sources.source import Source, Unwrapped, Wrapper, steps_as
+from bridges.sources.source import LookAlike, Source, Unwrapped, Wrapper, steps_as
 from bridges.sources.timm_averages import model_ema
 from bridges.sources.timm_schedulers import SCHEDULERS
 from bridges.sources.torch_optimizer import Count
@@ -178,10 +178,12 @@ _UNSUPPORTED = {
     "NvNovoGrad": {"grad_averaging", "amsgrad", "decoupled_decay"},
     "SGDP": {"wd_ratio", "caution", "dampening"},
 }
+RADAM_LEGACY = LookAlike("timm.RAdamLegacy", {"lr", "betas", "eps", "weight_decay"}, _MOMENTS)
 SOURCE = Source(
     "timm",
     _OPTIMIZERS,
     [_Lookahead()],
+    look_alikes=[RADAM_LEGACY],
     unsupported=_UNSUPPORTED,
     schedulers=SCHEDULERS,
     averager=model_ema,

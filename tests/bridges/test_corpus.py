@@ -66,7 +66,7 @@ def test_another_packages_class_is_not_taken_for_one_of_ours(entry, tmp_path):
 @entries(lambda entry: entry["class"].startswith("timm.") and not {"loads", "asks"} & set(entry))
 def test_timms_other_classes_are_refused_by_name(entry, tmp_path):
     name = entry["class"].removeprefix("timm.")
-    with refused("optimizer=" if name == "RAdamLegacy" else f"timm's {name},"):
+    with refused(r"timm\.RAdamLegacy" if name == "RAdamLegacy" else f"timm's {name},"):
         load(entry, tmp_path)
 
 

@@ -57,3 +57,22 @@ def test_a_rate_that_is_a_function_gives_a_warning_with_a_way_out(tmp_path):
     with pytest.warns(jaxoptim.MigrationWarning, match="learning_rate.*rate="):
         bridges.load(path)
     assert bridges.load(path, rate=lambda update: 1e-3, total_steps=20).recipe.groups[0].rate(9) > 0
+
+
+@pytest.mark.parametrize("steps", [3, 3000])
+def test_a_bare_state_dict_is_not_taken_for_torchs_rmsprop(steps, tmp_path):
+    model, path = torch.nn.Linear(3, 2), tmp_path / "run.pt"
+    optimizer = RMSpropTFLike(model.parameters(), 1e-4)
+    model(torch.ones(3)).sum().backward()
+    for _ in range(steps):
+        optimizer.step()
+    content = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    torch.save(content, path)
+    with pytest.raises(jaxoptim.MigrationError, match=r"optimizer='stable_baselines3\.RMSpropTF"):
+        bridges.load(path)
+    run = bridges.load(path, optimizer="stable_baselines3.RMSpropTFLike")
+    assert run.recipe == bridges.from_torch(model, optimizer).recipe
+    # An old torch may have written the older format, and its own RMSprop saves the same keys.
+    torch.save(content, path, _use_new_zipfile_serialization=False)
+    with pytest.warns(jaxoptim.MigrationWarning, match="RMSpropTFLike"):
+        bridges.load(path)

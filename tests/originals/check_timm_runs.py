@@ -320,3 +320,22 @@ def test_real_configs_give_timms_rates():
             recipe = jaxoptim.read_config(config, steps_per_epoch=7)
         wanted = np.repeat([scheduler._get_lr(epoch)[0] for epoch in range(epochs)], 7)
         np.testing.assert_allclose(recipe.rate("w", np.arange(recipe.total_steps)), wanted, 1e-9)
+
+
+def test_radam_legacy_is_refused_by_name(tmp_path):
+    Script(tmp_path, depth=1, opt="radamlegacy").train(1)
+    content = torch.load(tmp_path / "last.pth.tar", weights_only=False)
+    torch.save({key: content[key] for key in ("state_dict", "optimizer")}, tmp_path / "bare.pt")
+    for file, given in ("last.pth.tar", None), ("bare.pt", None), ("bare.pt", "RAdamLegacy"):
+        with pytest.raises(jaxoptim.MigrationError, match=r"timm\.RAdamLegacy"):
+            bridges.load(tmp_path / file, optimizer=given)
+
+
+def test_the_saved_args_identify_a_class_that_saves_torchs_keys(tmp_path):
+    Script(tmp_path, depth=1, opt="sgdw").train(1)
+    content = torch.load(path := tmp_path / "last.pth.tar", weights_only=False)
+    for group in content["optimizer"]["param_groups"]:  # timm 0.9 had none of these.
+        for key in "caution", "corrected_weight_decay", "max_lr_snapshot":
+            group.pop(key, None)
+    torch.save(content, path)
+    assert bridges.load(path, steps_per_epoch=5).recipe.groups[0].optimizer == "SGDW"
