@@ -5,7 +5,13 @@ from bridges.schedulers.from_state_dict import rebuild_schedulers
 from bridges.schedulers.greedy import restore_idle_groups
 from bridges.schedulers.hand_set import hand_set_rates
 from bridges.schedulers.members import members, position_of
-from bridges.schedulers.plateau import is_plateau, plateau_memory, read_plateau, remembering, restore_plateau
+from bridges.schedulers.plateau import (
+    is_plateau,
+    plateau_memory,
+    read_plateau,
+    remembering,
+    restore_plateau,
+)
 from bridges.schedulers.positionless import Positionless, Rebuilt
 from bridges.schedulers.rates import same_rates
 from bridges.schedulers.replay import ReplayError, copies_on, dummy_for, replay
