@@ -104,7 +104,9 @@ def _set_up(trainer: Any, module: Any, steps_per_epoch: int) -> Iterator[Any]:
         own.strategy.connect(module)
         # `configure_optimizers` may ask for the length of the run, which needs batches to count.
         counted: Any = range(steps_per_epoch * own.accumulate_grad_batches)
-        own._data_connector.attach_data(module, train_dataloaders=torch.utils.data.DataLoader(counted))
+        own._data_connector.attach_data(
+            module, train_dataloaders=torch.utils.data.DataLoader(counted)
+        )
         own.limit_train_batches, own.state.fn = 1.0, "fit"
         own.strategy.setup_optimizers(own)
         yield own

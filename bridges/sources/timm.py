@@ -64,6 +64,15 @@ class _Adan(_Timm, CountsInGroup):
 class _Lamb(_Timm, CountsInGroup):
     """It clips by the constructor's `max_grad_norm`, whatever its groups hold."""
 
+    def could_have_saved(self, saved: SavedOptimizer) -> bool:
+        if len({repr(group["max_grad_norm"]) for group in saved.groups}) > 1:
+            raise Question(
+                "The groups of timm's Lamb differ in max_grad_norm. Lamb ignores those values and "
+                "uses its constructor's, which is not saved.",
+                "Load the run in torch and use from_torch.",
+            )
+        return True
+
     def read_outside(self, optimizer: Any) -> dict[str, Any]:
         return {"max_grad_norm": optimizer.defaults["max_grad_norm"]}
 

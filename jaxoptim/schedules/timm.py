@@ -1,6 +1,7 @@
 """timm's schedulers. A step is what the loop passes to them: an epoch, or a count of updates."""
 
 import abc
+import bisect
 import dataclasses
 import functools
 import math
@@ -108,9 +109,11 @@ class MultiStep(_WarmedUp, kind="timm.multi_step"):
     warmup_prefix: Flag = True
 
     def _decayed(self, t: Array, xp: Namespace) -> Array:
-        cuts = steps.how_many_reached(t, [math.ceil(each) - 1 for each in self.decay_t], xp)
-        factors = np.float64(self.decay_rate) ** np.arange(len(self.decay_t) + 1)
-        return self.lr * xp.asarray(factors, dtype=float)[cuts]
+        entries = sorted(self.decay_t)
+        reached = steps.how_many_reached(t, [math.ceil(each) - 1 for each in entries], xp)
+        # timm bisects the list as it is given, so an unsorted list has other counts of cuts.
+        cuts = [0, *(bisect.bisect_right(self.decay_t, each) for each in entries)]
+        return self.lr * xp.asarray(np.float64(self.decay_rate) ** np.array(cuts), float)[reached]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -43,3 +43,9 @@ def test_errors_name_the_flag(flags, message):
 def test_a_forks_own_setting_is_not_dropped_in_silence():
     with pytest.warns(UnusedKeyWarning, match="head_lr"):
         read_config(CONFIG | {"head_lr": 1.0}, steps_per_epoch=10)
+
+
+@pytest.mark.parametrize("key", ["opt_args", "opt_kwargs"])
+def test_further_arguments_of_the_optimizer_under_either_key(key):
+    config = {"opt": "lamb", "sched": "none", "lr": 0.1, key: {"trust_clip": True}}
+    assert read_config(config).groups[0].arguments["trust_clip"]

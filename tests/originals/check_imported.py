@@ -188,6 +188,13 @@ def test_lamb_goes_back_only_to_one_that_clips_alike():
         bridges.to_torch(run, other.model, other.optimizer)
 
 
+def test_a_file_does_not_show_the_bound_of_a_lamb_whose_groups_differ(tmp_path):
+    session = Session(timm.optim.Lamb, max_grad_norm=5.0).at(2)
+    with pytest.raises(jaxoptim.MigrationError, match=r"differ in max_grad_norm.*from_torch"):
+        bridges.load(saved(session, tmp_path / "run.pt"), names=["c", "a", "b"])
+    session.assert_goes_on(session.migrate(), 1e-4)
+
+
 def test_two_lambs_that_clip_apart_give_a_warning():
     model = torch.nn.Linear(3, 2)
     with pytest.warns(jaxoptim.MigrationWarning, match="share one"):

@@ -22,6 +22,7 @@ from tests.cases import jit_step
 from tests.dialects.third_party import needs, third_party
 from tests.originals.timm_script import Script, timm
 from tests.originals.vision_transformer import VisionTransformer
+from tests.schedules.test_transformers_schedules import assert_accurate
 
 WARM = dict(warmup_t=4, warmup_lr_init=1e-3)
 CYCLES = dict(t_initial=9, lr_min=2e-3, cycle_decay=0.7, cycle_limit=3)
@@ -37,6 +38,7 @@ SCHEDULERS = [
     ("StepLRScheduler", dict(decay_t=2.4, decay_rate=0.97, **WARM)),
     ("StepLRScheduler", dict(decay_t=7, decay_rate=0.5, **WARM, warmup_prefix=False)),
     ("MultiStepLRScheduler", dict(decay_t=[3, 10, 10, 20.5], decay_rate=0.5, **WARM)),
+    ("MultiStepLRScheduler", dict(decay_t=[9, 14, 4, 20, 2], decay_rate=0.5)),
     *[
         (
             "WSDLRScheduler",
@@ -92,8 +94,7 @@ def test_closed_forms_on_the_host_and_in_float32(name, arguments):
     _, optimizer, scheduler = Loop(name, arguments).objects
     wanted = [scheduler.step(t) or optimizer.param_groups[0]["lr"] for t in range(130)]
     rate = jaxoptim.schedule(name, "timm", lr=0.1, lr_scale=0.5, **arguments)
-    assert np.abs(rate(np.arange(130)) - wanted).max() < 1e-12 * max(wanted)
-    assert np.abs(np.asarray(jax.jit(rate)(jnp.arange(130))) - wanted).max() < 1e-6 * max(wanted)
+    assert_accurate(name, rate, wanted)
 
 
 def test_a_long_run_in_float32():

@@ -1,5 +1,6 @@
 """Hugging Face's schedules, by name and from live schedulers, against transformers itself."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -25,6 +26,16 @@ CASES = [
 ]
 
 
+def assert_accurate(name, rate, wanted):
+    """Checks the error relative to the highest rate. With -s it prints docs/parity.md's figures."""
+    steps = np.arange(len(wanted))
+    ours = rate(steps), np.asarray(jax.jit(rate)(steps), np.float64)
+    wide, narrow = (np.abs(each - wanted).max() / max(wanted) for each in ours)
+    print(f"\n{name}: {wide:.1e} in float64, {narrow:.1e} in float32")
+    assert wide < 1e-12
+    assert narrow < 1e-6
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("warmup", [0, 1, 7, 4.3])
 @pytest.mark.parametrize(("name", "extra"), CASES)
@@ -38,7 +49,7 @@ def test_each_equals_transformers(name, extra, warmup):
     steps = {k: v for k, v in steps.items() if k in SCHEDULES.find(name, "transformers").spelling}
     rate = jaxoptim.schedule(name, source="transformers", lr=0.1, **steps, **extra)
     wanted = [0.1 * scheduler.lr_lambdas[0](step) for step in range(60)]
-    np.testing.assert_allclose(rate(np.arange(60)), wanted, rtol=0, atol=1e-13)
+    assert_accurate(name, rate, wanted)
     assert_goes_on(translate(scheduler), scheduler, end=60)  # It needs no length.
 
 

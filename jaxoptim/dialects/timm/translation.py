@@ -40,6 +40,7 @@ class _Flags(SharedSection):
     opt_eps: NonNegative | None = None
     opt_betas: tuple[Beta, ...] | None = None
     opt_kwargs: dict[str, Any] | None = None
+    opt_args: dict[str, Any] | None = None  # The name that timm's `optimizer_kwargs` reads.
     momentum: NonNegative = 0.9
     weight_decay: NonNegative = 2e-5
     layer_decay: Positive | None = None
@@ -112,7 +113,11 @@ def translate(
     given = {"momentum": flags.momentum, "eps": flags.opt_eps, "betas": flags.opt_betas}
     arguments |= {k: v for k, v in given.items() if k in entry.spelling and v is not None}
     arguments |= {"lr": lr, "weight_decay": flags.weight_decay}
-    arguments = read_keywords(entry, arguments | (flags.opt_kwargs or {}), ("opt_kwargs",))
+    for key in ("opt_args", "opt_kwargs"):
+        arguments |= getattr(flags, key) or {}
+    at = ("opt_kwargs",) if flags.opt_kwargs else ("opt_args",) if flags.opt_args else ()
+    arguments = read_keywords(entry, arguments, at)
+    lr = arguments["lr"]
     if arguments.get("corrected_weight_decay"):
         arguments["max_lr_snapshot"] = lr
     lookahead = Lookahead(0.5, 6, starts_at_sync=True) if wrappers[:1] == ["lookahead"] else None
