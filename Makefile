@@ -43,6 +43,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/migration.py
 	$(BIN)/python benchmarks/background_save.py
+	$(BIN)/python benchmarks/schedule_table.py
 	$(BIN)/python benchmarks/stacked_layers.py
 
 # This uses the torch and JAX that the machine has, not .venv.

@@ -17,7 +17,7 @@ from jaxoptim.core.errors import ConfigError
 from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.formula import Formula, capture
 from jaxoptim.schedules.functions import as_schedule
-from jaxoptim.schedules.table import Table
+from jaxoptim.schedules.table import Table, too_long
 
 _WHAT = "Pass {rate} with a number, or a function from the update's number (from 0) to its rate."
 
@@ -104,6 +104,8 @@ def _as_schedule(
                 PASS_LENGTH,
             ) from None
     remaining = range(updates, max(total_steps, updates + 1))
+    if problem := too_long(len(remaining)):
+        raise Question(problem, "Pass one of jaxoptim.schedules as {rate}, or lower {total_steps}.")
     remedy = "It must give a rate for each update before {total_steps}."
     values = [_value(function, update, remedy) for update in remaining]
     notes.append(

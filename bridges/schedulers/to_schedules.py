@@ -17,7 +17,7 @@ from bridges.schedulers.replay import PASS_LENGTH, History, ReplayError, replay
 from jaxoptim import schedules
 from jaxoptim.schedules import Schedule
 from jaxoptim.schedules.compose import FACTORS, Product
-from jaxoptim.schedules.table import Table
+from jaxoptim.schedules.table import Table, too_long
 
 Arguments = dict[str, Any]
 
@@ -140,6 +140,9 @@ class _Future:
         if self.horizon is None:
             self._replay(1)  # If it cannot be stepped at all, a length would not help.
             raise Question(f"{name} has no closed form: {reason}.", PASS_LENGTH)
+        if problem := too_long(self.horizon - self.position):
+            remedy = "Pass one of jaxoptim.schedules as {rate} instead, or lower {total_steps}."
+            raise Question(f"{name} has no closed form: {reason}. {problem}", remedy)
         future = self._replay(self.horizon - self.position)
         notes.append(
             Note(

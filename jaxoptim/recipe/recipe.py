@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import optax
 from pydantic import Field
 
-from jaxoptim.core.data import Data, decode, encode
+from jaxoptim.core.data import Data, Floats, decode, encode
 from jaxoptim.core.errors import ConfigError, suggestion
 from jaxoptim.core.fields import AS_TUPLE, Count, Flag
 from jaxoptim.core.names import Tree
@@ -162,27 +162,12 @@ class Recipe(Data, kind="recipe"):
 
     def to_json(self) -> str:
         """The recipe as JSON, under a format version."""
-        return json.dumps({"format": _FORMAT, "recipe": encode(self)}, indent=2, allow_nan=False)
+        return json.dumps(recipe_document(self), indent=2, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Recipe":
         """The recipe that `to_json` wrote. Nothing in `text` is run as code."""
-        try:
-            document = json.loads(text, parse_constant=_refuse)
-            version, recipe = document["format"], document["recipe"]
-            recipe = decode(recipe) if version == _FORMAT else None
-        except ConfigError:
-            raise
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise ConfigError(f"This is not what Recipe.to_json writes: {error!r}.") from None
-        if version != _FORMAT:
-            raise ConfigError(
-                f"This recipe has format {version!r}, but this jaxoptim reads format {_FORMAT}. "
-                "Upgrade jaxoptim."
-            )
-        if not isinstance(recipe, cls):
-            raise ConfigError(f"This is not what Recipe.to_json writes: it holds {recipe!r:.80}.")
-        return recipe
+        return parse_recipe(text)
 
     def _clock(self, call: Any) -> Any:
         """The step at which a call of `update` reads the schedules."""
@@ -225,6 +210,31 @@ def trains_alike(recipe: Recipe, other: Recipe) -> bool:
     """Whether two recipes differ at most in the fields that no update reads."""
     names = ("unclaimed", "source", "total_steps", "epochs", "quirks")
     return dataclasses.replace(recipe, **{name: getattr(other, name) for name in names}) == other
+
+
+def recipe_document(recipe: Recipe, arrays: list[Floats] | None = None) -> dict[str, Any]:
+    """What `Recipe.to_json` writes. If `arrays` is given, long tables are moved into it."""
+    return {"format": _FORMAT, "recipe": encode(recipe, arrays)}
+
+
+def parse_recipe(text: str | bytes, arrays: Sequence[Floats] = ()) -> Recipe:
+    """The inverse of `recipe_document`, from its JSON text."""
+    try:
+        document = json.loads(text, parse_constant=_refuse)
+        version, recipe = document["format"], document["recipe"]
+        recipe = decode(recipe, arrays) if version == _FORMAT else None
+    except ConfigError:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise ConfigError(f"This is not what Recipe.to_json writes: {error!r}.") from None
+    if version != _FORMAT:
+        raise ConfigError(
+            f"This recipe has format {version!r}, but this jaxoptim reads format {_FORMAT}. "
+            "Upgrade jaxoptim."
+        )
+    if not isinstance(recipe, Recipe):
+        raise ConfigError(f"This is not what Recipe.to_json writes: it holds {recipe!r:.80}.")
+    return recipe
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -23,7 +23,7 @@ from jaxoptim.schedules.table import Table, tabulate
 
 @dataclasses.dataclass(frozen=True)
 class Function(Schedule):
-    """Any `optax.Schedule`. It has no kind, because a function cannot be stored."""
+    """Any `optax.Schedule`. A function cannot be stored, so this class has no `kind`."""
 
     function: Callable[[Any], Any]
 
@@ -33,7 +33,7 @@ class Function(Schedule):
 
 @dataclasses.dataclass(frozen=True)
 class RunningProduct(Schedule, kind="running_product"):
-    """lr·f(1)⋯f(t), multiplied out afresh at every call."""
+    """lr·f(1)⋯f(t), which is computed from the start at every call."""
 
     lr: Rate
     factor: Schedule
@@ -50,7 +50,7 @@ class RunningProduct(Schedule, kind="running_product"):
 
 
 def as_schedule(function: Any, total_steps: int | None = None) -> Schedule:
-    """A number or any function of the step as a `Schedule`, in the most exact form at hand."""
+    """A number or any function of the step as a `Schedule`, in the most exact form possible."""
     if isinstance(function, Schedule):
         return function
     if isinstance(function, jax.core.Tracer):
@@ -79,8 +79,8 @@ def lambda_lr(
     """torch's `LambdaLR`: lr·lr_lambda(t).
 
     Plain arithmetic and NumPy's functions become a closed form. A function that branches or calls
-    `math` needs `total_steps`, and becomes a table. One written with `jax.numpy` is traced as it
-    stands, and cannot be stored in a recipe.
+    `math` needs `total_steps`, and becomes a table. One written with `jax.numpy` is traced
+    unchanged, and cannot be stored in a recipe.
     """
     lr = checked("lambda_lr", "lr", lr, Rate)
     checked("lambda_lr", "lr_lambda", lr_lambda, Callable[[Any], Any])
@@ -93,8 +93,8 @@ def multiplicative(
 ) -> Schedule:
     """torch's `MultiplicativeLR`: lr·lr_lambda(1)⋯lr_lambda(t).
 
-    A constant factor has a closed form. For any other, give `total_steps` to get a table: without
-    it each call multiplies t factors, and in float32 their rounding adds up.
+    A constant factor has a closed form. For any other, give `total_steps` to get a table.
+    Otherwise each call multiplies t factors, and their rounding errors add up in float32.
     """
     lr = checked("multiplicative", "lr", lr, Rate)
     formula = capture(checked("multiplicative", "lr_lambda", lr_lambda, Callable[[Any], Any]))

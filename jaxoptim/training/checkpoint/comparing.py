@@ -1,16 +1,15 @@
 """Checks a saved checkpoint against its run, without room for a second copy of the run."""
 
-import json
 from typing import Any
 
 import numpy as np
 
-from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.checkpoint.arrays import stored_data
 from jaxoptim.training.checkpoint.contents import contents_of
 from jaxoptim.training.checkpoint.folder import find_save, reporting
 from jaxoptim.training.checkpoint.manifest import read_manifest
 from jaxoptim.training.checkpoint.paths import Directory, as_folder
+from jaxoptim.training.checkpoint.stored_recipe import read_recipe
 from jaxoptim.training.run import Run, storable_recipe
 
 _BLOCK = 2**20
@@ -23,8 +22,7 @@ def first_difference(directory: Directory, run: Run) -> str | None:
     with reporting(f"Could not read {folder}"):
         path = folder / find_save(folder, None).name
         manifest = read_manifest(path)
-        recipe = manifest.recipe and Recipe.from_json(json.dumps(manifest.recipe))
-        if (manifest.step, recipe) != (run.step, storable_recipe(run)):
+        if (manifest.step, read_recipe(path, manifest)) != (run.step, storable_recipe(run)):
             return "the step or the recipe"
         if manifest.leaves != records:
             return "the list of arrays"

@@ -1,19 +1,18 @@
 """A `Run` taken apart for a save."""
 
-import functools
 import json
 import operator
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.names import Tree, named_leaves
-from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.checkpoint.containers import describe
 from jaxoptim.training.checkpoint.leaves import Record, pack
+from jaxoptim.training.checkpoint.manifest import TABLES
 from jaxoptim.training.checkpoint.optimizer_state import pack_state
-from jaxoptim.training.run import Run, storable_recipe, warn_if_behind
+from jaxoptim.training.checkpoint.stored_recipe import pack_recipe
+from jaxoptim.training.run import Run, warn_if_behind
 
 
 class Contents(NamedTuple):
@@ -46,9 +45,13 @@ def contents_of(run: Run, position: Mapping[str, Any] | None = None) -> Contents
         "opt_state": pack_state(run.opt_state, run.params),
     }
     warn_if_behind(run, stacklevel=4)
+    recipe, tables = pack_recipe(run)
+    if tables:
+        packed[TABLES] = _pack_tree(tables)
     fields = {
+        "requires": [TABLES] if tables else [],
         "step": operator.index(run.step),
-        "recipe": _stored_recipe(run),
+        "recipe": recipe,
         "notes": [str(note) for note in run.notes],
         "origins": dict(run.origins),
         "parts": dict(run.parts),
@@ -68,22 +71,6 @@ def contents_of(run: Run, position: Mapping[str, Any] | None = None) -> Contents
 
 def _pack_tree(tree: Tree) -> dict[str, tuple[Record, Any]]:
     return {n: pack(n, leaf, inline_scalar=False) for n, leaf in named_leaves(tree).items()}
-
-
-def _stored_recipe(run: Run) -> Any:
-    recipe = storable_recipe(run, stacklevel=5)
-    try:
-        return None if recipe is None else _readable(recipe.to_json())
-    except ConfigError as error:  # The arrays are worth more than the recipe.
-        warnings.warn(f"The recipe is not saved, so restore will need tx=. {error}", stacklevel=4)
-        return None
-
-
-@functools.lru_cache(maxsize=1)  # A job saves one recipe many times.
-def _readable(text: str) -> Any:
-    """A recipe's JSON, once it is known that a restore can read it."""
-    Recipe.from_json(text)
-    return json.loads(text)
 
 
 def _stored_position(position: Mapping[str, Any] | None) -> Any:

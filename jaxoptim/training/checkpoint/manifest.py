@@ -14,7 +14,9 @@ from jaxoptim.training.checkpoint.leaves import Record
 
 FORMAT = 2
 MANIFEST = "jaxoptim.json"
-_FEATURES: frozenset[str] = frozenset()
+TABLES = "tables"
+"""The section of leaves that holds a recipe's long tables, and the name of that feature."""
+_FEATURES = frozenset({TABLES})
 """What a manifest may list under `requires`. Later releases add to it, and keep the format."""
 
 Fingerprint = tuple[int, int]

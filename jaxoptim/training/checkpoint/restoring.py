@@ -1,7 +1,6 @@
 """A `Run` from its folder."""
 
 import contextlib
-import json
 from typing import Any
 
 import optax
@@ -26,6 +25,7 @@ from jaxoptim.training.checkpoint.shardings import (
     split_like,
 )
 from jaxoptim.training.checkpoint.stored_names import format_1_name, stored_name
+from jaxoptim.training.checkpoint.stored_recipe import read_recipe
 from jaxoptim.training.devices import shardings_of
 from jaxoptim.training.run import Run, recipe_and_tx
 
@@ -133,7 +133,7 @@ def _read(
             "run.with_optimizer(...)."
         )
 
-    recipe, tx = _optimizer(path, manifest.recipe, given, notes)
+    recipe, tx = _optimizer(path, manifest, given, notes)
     shapes = map_named(lambda name, _: records["params"][name].abstract(), trees["params"])
     stage_name = format_1_name if manifest.format == 1 else stored_name
     plan = StatePlan(tx, shapes, records["opt_state"], manifest.step, stage_name, misfit)
@@ -164,21 +164,17 @@ def _check_width(records: Sections, path: epath.Path) -> None:
 
 
 def _optimizer(
-    folder: epath.Path, stored: Any, given: _Optimizer | None, notes: list[str]
+    folder: epath.Path, manifest: Manifest, given: _Optimizer | None, notes: list[str]
 ) -> _Optimizer:
     if given is not None:
         # The saved recipe goes, or a later save would bring the old settings back.
-        if stored is not None and given[0] is None:
+        if manifest.recipe is not None and given[0] is None:
             notes.append("tx= stands in for the saved recipe, so this run has none.")
         return given
-    if stored is None:
+    if (recipe := read_recipe(folder, manifest)) is None:
         raise ConfigError(
             f"The run in {folder} has no recipe, because its transformation was built by hand, "
             "or was replaced without run.with_optimizer. Build it again and pass it: "
             "jaxoptim.restore(directory, tx=...)."
         )
-    try:
-        recipe = Recipe.from_json(json.dumps(stored))
-    except ConfigError as error:
-        raise ConfigError(f"The recipe in {folder} cannot be used: {error}") from None
     return recipe, recipe.build()

@@ -57,6 +57,8 @@ def test_what_leaves_its_formula_far_ahead_becomes_a_table(make):
     scheduler = stepped(make)
     with pytest.raises(Question, match=r"no closed form.*total_steps="):
         translate(scheduler)
+    with pytest.raises(Question, match=r"at most 10,000,000 steps.*rate="):
+        translate(scheduler, horizon=10**8)
     arguments = translate(scheduler, horizon=1600)
     assert isinstance(arguments[0]["lr"], Table)
     assert_goes_on(arguments, scheduler, end=1600)

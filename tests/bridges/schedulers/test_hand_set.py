@@ -97,3 +97,8 @@ def test_a_value_that_is_not_a_rate_is_refused(rate):
 def test_a_function_that_fails_within_the_run_is_named():
     with pytest.raises(Question, match=r"AssertionError.*at update 30.*total_steps="):
         rates(warm_cosine, [warm_cosine(7)], total_steps=40)
+
+
+def test_a_table_over_the_limit_is_refused():
+    with pytest.raises(Question, match=r"at most 10,000,000 steps.*rate=.*total_steps="):
+        rates(warm_cosine, [warm_cosine(7)], total_steps=10**8)

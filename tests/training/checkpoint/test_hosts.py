@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 
 from jaxoptim import Accumulation, CheckpointError, Group, Recipe, Run, learn, restore, save
+from jaxoptim.schedules import tabulate
 from jaxoptim.training import devices
 from jaxoptim.training.checkpoint import Checkpoints, checksums, hosts, restore_args, save_args
 from tests.training.buckets import BUCKET, with_bucket
@@ -26,7 +27,7 @@ from tests.training.on_devices import on_host
 from tests.training.runs import advance, assert_same
 from tests.training.towers import WEIGHTS, Towers, loss_fn, make_batches
 
-ADAM = Recipe([Group("all", "Adam", {"lr": 0.1})])
+ADAM = Recipe([Group("all", "Adam", {"lr": tabulate(lambda _: 0.1, 1000)})])  # Stored as an array.
 
 
 def make_mesh():
@@ -58,6 +59,7 @@ def check_each_process_checksums_its_own_files(folder, run):
     assert not any(f"ocdbt.process_{1 - jax.process_index()}" in path for path in paths)
     assert restored.params["w"].sharding == run.params["w"].sharding
     assert jax.typeof(restored.buffers["weak"]).weak_type
+    assert restored.recipe == ADAM
     assert_same(on_host(restored), on_host(run))
 
 
