@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,64 +10,15 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxoptim.core.errors import listing
-from jaxoptim.core.named_state import Address, addresses
-from jaxoptim.core.names import Tree, lineage, named_leaves
+from jaxoptim.core.names import Tree, named_leaves
 from jaxoptim.core.numerics import cast_like
 from jaxoptim.core.state import RuleState, find_states, map_states, packed_like, unpacked
 from jaxoptim.core.views import parent_of, piece_at, shape_at, sharding_at, views_in, with_views
+from jaxoptim.training.change_notes import change_notes
 from jaxoptim.training.counts import on_host
 from jaxoptim.training.devices import mesh_of, on_mesh, replicated, shardings_of
+from jaxoptim.training.keyed_leaves import Key, KeyedLeaf, keyed_leaves
 from jaxoptim.transforms.accumulation import AccumulateState
-
-# These hold settings of the new transformation, so their old values must not come back.
-_SETTINGS = {
-    ("InjectHyperparams", "hyperparams"),
-    ("InjectStatefulHyperparams", "hyperparams"),
-    ("Guard", "scale"),
-    ("Guard", "clean_steps"),
-}
-# Beside `calls` and what `Address.is_clock` marks, these say where the run stands.
-_COUNTS = {
-    ("Accumulate", "updates"),
-    ("InjectHyperparams", "count"),
-    ("InjectStatefulHyperparams", "count"),
-    ("MultiSteps", "gradient_step"),
-    ("Rule", "count"),  # Of a tower without parameters.
-    ("Scheduled", "count"),
-    ("WrappedSchedule", "count"),
-}
-
-
-class _Key(NamedTuple):
-    """A key of `addresses`, in parts. It has a parameter or a tower, or neither."""
-
-    kind: str
-    slot: str
-    parameter: str = ""
-    tower: str = ""
-
-    @property
-    def is_setting(self) -> bool:
-        return (self.kind, self.slot.partition(".")[0]) in _SETTINGS
-
-
-class _Leaf(NamedTuple):
-    address: Address
-    keys: list[_Key]
-    value: Any
-
-    @property
-    def is_count(self) -> bool:
-        key = self.keys[0]
-        return self.address.is_clock or key.slot == "calls" or key[:2] in _COUNTS
-
-    @property
-    def is_memory(self) -> bool:
-        """Whether training has put something here that the user would miss."""
-        key = self.keys[0]
-        is_empty = key.kind in ("Rule", "Frozen")  # A tower without parameters has dummy leaves.
-        return not (is_empty or self.is_count or key.is_setting or self.address.form == "copies")
 
 
 def carry_over(
@@ -79,7 +30,7 @@ def carry_over(
     updates: int,
     calls: int,
     recount: bool,
-    afresh: Collection[str],
+    reset: Collection[str],
 ) -> Any:
     """The state of `tx`, with each array of `state` that fits it. Only the rest is allocated.
 
@@ -91,24 +42,24 @@ def carry_over(
         updates: Where a new count of updates starts.
         calls: Where a new count of calls starts.
         recount: Whether the old counts are set to those values too.
-        afresh: The kinds of state that must not be carried over, such as "Patience".
+        reset: The kinds of state that must not be carried over, such as "Patience".
     """
     packed = jax.eval_shape(tx.init, params)
     template, state = jax.eval_shape(unpacked, packed), unpacked(state)
-    old, new = _leaves(state, params), _leaves(template, params)
+    old, new = keyed_leaves(state, params), keyed_leaves(template, params)
     values = {key: value for leaf in old for key, value in _entries(leaf)}
     values |= _for_new_views(values, params, template)
     old_rules = with_views(_rules(state), template, lambda rule, _: rule)
     sources = _sources(values, new, old_rules | _rules(state), template)
     counts = {key for leaf in new if recount and leaf.is_count for key in leaf.keys}
-    sources = {k: v for k, v in sources.items() if k not in counts and k.kind not in afresh}
-    notes += _notes(old, new, sources)
+    sources = {k: v for k, v in sources.items() if k not in counts and k.kind not in reset}
+    notes += change_notes(old, new, sources)
 
     mesh = mesh_of(shardings_of(params))
     missing = [i for i, leaf in enumerate(new) if not sources.keys() >= set(leaf.keys)]
     fresh = _fresh(tx, params, template, {i: new[i] for i in missing if not new[i].is_count}, old)
 
-    def filled(index: int, leaf: _Leaf, sees_calls: bool) -> Any:
+    def filled(index: int, leaf: KeyedLeaf, sees_calls: bool) -> Any:
         found = [values[sources[key]] for key in leaf.keys if key in sources]
         if leaf.address.form == "whole" and found:
             # Two towers may now have one old count, and one buffer cannot be donated twice.
@@ -130,32 +81,17 @@ def carry_over(
     return packed_like(packed, jax.tree.unflatten(jax.tree.structure(template), leaves))
 
 
-def _leaves(state: Any, params: Tree) -> list[_Leaf]:
-    def parse(key: str, address: Address) -> _Key:
-        if address.parameter is not None or address.form != "whole":
-            return _Key(*key.split(":", 2))
-        name, _, tower = key.partition("@")
-        kind, _, slot = name.partition(":")
-        return _Key(kind, slot, tower=tower)
-
-    found = addresses(state, params, lambda kind: kind.__name__.removesuffix("State"))
-    return [
-        _Leaf(address, [parse(key, address) for key in address.keys], value)
-        for address, value in zip(found, jax.tree.leaves(state), strict=True)
-    ]
-
-
-def _entries(leaf: _Leaf) -> Iterable[tuple[_Key, Any]]:
+def _entries(leaf: KeyedLeaf) -> Iterable[tuple[Key, Any]]:
     if leaf.address.form == "whole":
         return [(leaf.keys[0], leaf.value)]
     return zip(leaf.keys, np.broadcast_to(on_host(leaf.value), len(leaf.keys)), strict=True)
 
 
-def _for_new_views(values: Mapping[_Key, Any], params: Tree, template: Any) -> dict[_Key, Any]:
+def _for_new_views(values: Mapping[Key, Any], params: Tree, template: Any) -> dict[Key, Any]:
     """Where `per_layer` now cuts a leaf, each view's slice of its slots, and its count."""
     shapes = {name: jnp.shape(leaf) for name, leaf in named_leaves(params).items()}
     shapes = with_views(shapes, template, lambda _, index: shape_at(index))
-    by_parameter = collections.defaultdict[str, dict[_Key, Any]](dict)
+    by_parameter = collections.defaultdict[str, dict[Key, Any]](dict)
     for key, value in values.items():
         by_parameter[key.parameter][key] = value
     found = {}
@@ -175,8 +111,8 @@ def _rules(state: Any) -> dict[str, str]:
 
 
 def _sources(
-    values: Mapping[_Key, Any], new: list[_Leaf], old_rules: Mapping[str, str], template: Any
-) -> dict[_Key, _Key]:
+    values: Mapping[Key, Any], new: list[KeyedLeaf], old_rules: Mapping[str, str], template: Any
+) -> dict[Key, Key]:
     """For each new key that an old one fits, that old key."""
     shapes = {
         key: leaf.value.shape if leaf.address.form == "whole" else ()
@@ -190,7 +126,7 @@ def _sources(
         if key not in shapes and not key.parameter:
             spare[key[:2]].append(key)
 
-    def source(key: _Key) -> _Key | None:
+    def source(key: Key) -> Key | None:
         if key in values:
             return key
         if key.parameter:  # Another rule may have a slot of this name.
@@ -236,8 +172,8 @@ def _fresh(
     tx: optax.GradientTransformation,
     params: Tree,
     template: Any,
-    wanted: Mapping[int, _Leaf],
-    old: list[_Leaf],
+    wanted: Mapping[int, KeyedLeaf],
+    old: list[KeyedLeaf],
 ) -> dict[int, jax.Array]:
     """Some leaves of a new state, by index. Under jit, the others are never allocated."""
 
@@ -260,45 +196,3 @@ def _fresh(
         }
     with on_mesh(mesh):
         return jax.jit(init, out_shardings=shardings, keep_unused=True)(params) if wanted else {}
-
-
-def _notes(old: list[_Leaf], new: list[_Leaf], sources: Mapping[_Key, _Key]) -> list[str]:
-    before, after = ([k for x in each if x.is_memory for k in x.keys] for each in (old, new))
-    used = {key._replace(tower="") for key in sources.values()}
-    used |= {
-        key._replace(parameter=name) for key in used for name in lineage(key.parameter) if name
-    }
-    dropped = [key for key in before if key._replace(tower="") not in used]
-    fresh = [key for key in after if key not in sources]
-    moved = [sources[k] for k in after if k in sources and sources[k].kind != k.kind]
-    notes = [f"{each} starts afresh." for each in _described(fresh)]
-    notes += [f"{each} was dropped." for each in _described(dropped)]
-    notes += [f"{each} went to the new optimizer by name." for each in _described(moved)]
-
-    switched = {key.parameter for key in moved if key.slot == "step"}
-    stock = {k.kind for k in after if k.slot == "count" and k in sources} - {"Lookahead"}
-    rules = {key.kind for key in after if key.slot == "step"}
-    late = (
-        key
-        for key in fresh
-        if key.parameter
-        and (key.kind in stock or (key.kind in rules and key.parameter in switched))
-    )
-    return notes + [
-        f"Warning: {each} is new, but its step count goes on, so the first updates may be far too "
-        "large. Warm the rate up, or start a new optimizer with Run.start."
-        for each in _described(late)
-    ]
-
-
-def _described(keys: Iterable[_Key]) -> list[str]:
-    """A phrase for each kind of stage among `keys`."""
-    by_kind = collections.defaultdict(list)
-    for key in keys:
-        by_kind[key.kind].append(key)
-    phrases = []
-    for kind, own in by_kind.items():
-        slots = ", ".join(dict.fromkeys(key.slot for key in own))
-        names = dict.fromkeys(key.parameter for key in own if key.parameter)
-        phrases.append(f"The {kind} state ({slots})" + (f" of {listing(names)}" if names else ""))
-    return phrases

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) -> Any:
-    """The state with which `tx` goes on from where `run` stands."""
+    """The state with which `tx` continues `run`."""
     updates, calls = run.updates, run.calls
     was_by_call, by_call = (schedules_count_calls(stage_of(each)) for each in (run.tx, tx))
     old, template = run.opt_state, jax.eval_shape(tx.init, run.params)
@@ -44,7 +44,7 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
         updates=calls if recount else updates,
         calls=calls,
         recount=recount,
-        afresh=["Patience", "GreedyMemory"] if old_modes and modes and old_modes != modes else [],
+        reset=["Patience", "GreedyMemory"] if old_modes and modes and old_modes != modes else [],
     )
     if converts:
         state = compacted_like(template, state, run.params)
@@ -53,7 +53,7 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
     if was_by_call != by_call and accumulates and updates != calls:
         then, now = (calls, updates) if was_by_call else (updates, calls)
         notes.append(
-            f"Warning: The schedules stood at step {then} and now stand at step {now}, because "
+            f"Warning: The schedules were at step {then} and are now at step {now}, because "
             "schedule_clock has changed. Write them in the new unit."
         )
     if (pending := count_pending(run.opt_state)) > count_pending(state):
@@ -64,7 +64,7 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
     if count_calls(state) not in (calls, None):
         notes.append(
             f"run.calls was {calls} and is now {count_calls(state)}, as each call is an update. "
-            "learn passes over that many batches. Accumulating with every=1 keeps the old count."
+            "learn skips that many batches. Accumulating with every=1 keeps the old count."
         )
     if cuts := max((number(node.cuts) for node in find_states(state, Patience)), default=0):
         notes.append(f"The plateau's {cuts} earlier cuts also apply to the new optimizer's rates.")
@@ -99,9 +99,9 @@ def _scale(state: Any) -> float:
 def _with_loss_scale(
     run: "Run", tx: optax.GradientTransformation, state: Any, notes: list[str]
 ) -> Any:
-    """`state`, where a dynamic loss scale goes on from the old one. A static one is a setting."""
+    """`state`, where a dynamic loss scale continues from the old one. A static one is a setting."""
     old, new, settings = _scale(run.opt_state), _scale(state), loss_scale_of(stage_of(tx))
-    # A guard inside a stock optax stage is hidden, but its scale shows.
+    # A guard inside a plain optax stage is hidden, but its scale shows.
     scaled = old != 1 or loss_scale_of(stage_of(run.tx)) is not None
     scales = new != 1 or settings is not None
     if scaled and scales and not (settings is not None and settings.is_static):

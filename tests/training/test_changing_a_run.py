@@ -197,7 +197,7 @@ def test_schedules_that_count_calls_stay_where_they_are_or_warn():
     old = started(replace(two_groups(), accumulation=Accumulation(2, schedule_clock="call")))
     run = train(old.with_optimizer(two_groups()), 1)
     assert jaxoptim.metrics(run.opt_state)["learning_rate/a"] == pytest.approx(decay(0.1)(4))
-    with pytest.warns(MigrationWarning, match="stood at step 4 and now stand at step 2"):
+    with pytest.warns(MigrationWarning, match="were at step 4 and are now at step 2"):
         old.with_optimizer(replace(two_groups(), accumulation=Accumulation(2)))
 
 
@@ -208,7 +208,7 @@ def test_clipping_is_added_and_one_group_is_unfrozen_while_another_is_frozen(tmp
     run = started(Recipe([a, Group("b", None)])).packed()
     theirs.train(4).frozen, theirs.max_norm = ["a.w"], 0.5
     run = run.with_optimizer(Recipe([Group("ice", None, params=["a.*"]), b], max_norm=0.5))
-    assert "The adam state (exp_avg, exp_avg_sq, step) of 'b.w' starts afresh." in run.notes
+    assert "The adam state (exp_avg, exp_avg_sq, step) of 'b.w' is reset." in run.notes
     assert "The adam state (exp_avg, exp_avg_sq, step) of 'a.w' was dropped." in run.notes
     theirs.check(saved(run, tmp_path))
 
@@ -308,7 +308,7 @@ def test_a_random_recipe_keeps_its_whole_state_and_takes_a_new_rate(entry):
     state = jax.tree.map(lambda x: jnp.full_like(x, next(numbers)), run.opt_state)
     run = replace(run, opt_state=state)
     same = run.with_optimizer(recipe)
-    assert [note for note in same.notes if "afresh" in note or "dropped" in note] == []
+    assert [note for note in same.notes if "is reset" in note or "dropped" in note] == []
     assert_same(jaxoptim.slots_by_name(same.opt_state), jaxoptim.slots_by_name(run.opt_state))
     assert (same.updates, same.calls) == (run.updates, run.calls)
 
