@@ -66,6 +66,7 @@ nav:
       - docs/from-optax.md
       - docs/training.md
       - docs/resuming.md
+      - docs/memory.md
       - docs/towers-and-wrappers.md
       - docs/tables.md
       - docs/notebooks.md

@@ -28,9 +28,15 @@ def expanded(state: Tree, params: Tree) -> Tree:
     """`state` with float32 slots, and with master weights instead of remainders."""
     halves = with_views(named_leaves(params), state, piece_at)
 
+    def master(name: str, rest: jax.Array) -> jax.Array:
+        half = halves[name]
+        weight = remainders.joined(half, rest)
+        # In the middle between two halves it may round to the other one, and would be discarded.
+        nearer = remainders.joined(half, rest - jnp.sign(rest))
+        return jnp.where(weight.astype(half.dtype) == half, weight, nearer)
+
     def with_masters(node: CompactState) -> MasterState:
-        masters = map_named(lambda n, rest: remainders.joined(halves[n], rest), node.remainders)
-        return MasterState(masters, node.inner)
+        return MasterState(map_named(master, node.remainders), node.inner)
 
     def with_wide_slots(node: RuleState) -> RuleState:
         slots = {name: storage.decoded(stored) for name, stored in _arrays(node).items()}

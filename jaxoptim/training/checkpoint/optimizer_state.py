@@ -14,6 +14,7 @@ from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.named_state import Address, addresses
 from jaxoptim.core.names import Tree
 from jaxoptim.core.state import packed_like, unpacked
+from jaxoptim.core.storage import is_narrow
 from jaxoptim.training.checkpoint.leaves import Record, pack
 from jaxoptim.training.checkpoint.shardings import uncut
 from jaxoptim.training.checkpoint.stored_names import stored_name
@@ -73,6 +74,7 @@ class StatePlan:
             self._check_leaf(address, leaf)
         self.parameters = {a.keys[0]: a.parameter for a in self._addresses if a.form == "whole"}
         self.whole = {key: self._records[key] for key in self.parameters}
+        self._note_other_storage(leaves)
 
     def assemble(self, whole: Mapping[str, Any], replicated: Sharding | None) -> Tree:
         """The state, given the leaves of `self.whole`."""
@@ -90,12 +92,12 @@ class StatePlan:
         return packed_like(self.template, state)
 
     def _swap_guards(self, tx: optax.GradientTransformation, params: Tree) -> None:
-        """Lets a guard come or go with the clipping that it does. A new one starts afresh."""
+        """Lets the user add or remove a guard, and with it the clipping."""
         keys = (address.keys[0] for address in self._addresses)
         guards = {key: index for index, key in enumerate(keys) if key.startswith(self._guard)}
         if gone := [k for k in self._records if k.startswith(self._guard) and k not in guards]:
             self._records = {key: r for key, r in self._records.items() if key not in gone}
-            self.notes.append("A saved guard has no place here. Its state was left behind.")
+            self.notes.append("The transformation lacks a saved guard. Its state was dropped.")
         new = [key for key in guards if key not in self._records and not self._counts_calls(key)]
 
         def initial() -> list[jax.Array]:  # Under jit, the rest of the state is never allocated.
@@ -105,10 +107,10 @@ class StatePlan:
         if new:
             for key, leaf in zip(new, jax.jit(initial)(), strict=True):
                 self._records[key], _ = pack(key, leaf, inline_scalar=True)
-            self.notes.append("The checkpoint lacks a guard's state. That guard starts afresh.")
+            self.notes.append("The checkpoint lacks a guard's state. That guard is reset.")
 
     def _add_clocks(self, step: int) -> None:
-        """Starts a new stage whose only state is a clock where all the saved clocks stand."""
+        """Starts a new stage whose only state is a clock at the value of the saved clocks."""
         clocks = self._clocks() or {step}
         for address in self._addresses:
             key = address.keys[0]
@@ -131,6 +133,15 @@ class StatePlan:
                 value = pending.inline_value() if is_weight else max(self._clocks(), default=0)
                 self._records[key], _ = pack(key, np.asarray(value, leaf.dtype), inline_scalar=True)
 
+    def _note_other_storage(self, leaves: list[Any]) -> None:
+        """A slot keeps its saved dtype, so a changed `mu_dtype` would have no effect."""
+        wanted = {a.keys[0]: x for a, x in zip(self._addresses, leaves, strict=True) if a.parameter}
+        if keys := [k for k, x in wanted.items() if is_narrow(x) != is_narrow(self.whole[k].dtype)]:
+            self.notes.append(
+                f"The transformation asks for another dtype for {listing(keys)}. The saved dtype "
+                "is kept. To convert, call run.with_optimizer(run.tx)."
+            )
+
     def _clocks(self) -> set[int]:
         return {int(record.inline_value()) for record in self._records.values() if record.clock}
 
@@ -145,7 +156,7 @@ class StatePlan:
         if missing:
             causes.append(f"it needs {listing(missing)}, which the checkpoint lacks")
         if unused:
-            causes.append(f"it has no place for {listing(unused)}")
+            causes.append(f"it does not use {listing(unused)}")
         if causes:
             raise self._misfit(", and ".join(causes))
 

@@ -169,8 +169,8 @@ def test_a_recipe_may_gain_or_lose_its_clipping(tmp_path):
     assert_same(gained.opt_state.inner, run.opt_state)
     lost = round_trip(tmp_path / "guarded", gained, tx=ADAM)
     assert_same_run(lost, run)
-    assert "starts afresh" in lost.notes[0]
-    assert "left behind" in lost.notes[-1]
+    assert "is reset" in lost.notes[0]
+    assert "was dropped" in lost.notes[-1]
 
 
 @pytest.mark.skipif(
@@ -208,7 +208,7 @@ def test_towers_may_be_divided_differently(tmp_path):
 @pytest.mark.parametrize(
     ("tx", "message"),
     [
-        (jaxoptim.adamax(), "needs 'adamax:.*no place for 'adam:"),
+        (jaxoptim.adamax(), "needs 'adamax:.*does not use 'adam:"),
         (jaxoptim.adam(amsgrad=True), "needs 'adam:max_exp_avg_sq:a.bias'"),
         (optax.chain(optax.ema(0.9), jaxoptim.adam()), "needs 'optax.ema:count'"),
     ],
