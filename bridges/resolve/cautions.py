@@ -111,16 +111,20 @@ def about_weights(run: TorchRun, optimizers: Sequence[ResolvedOptimizer]) -> Ite
             "small changes. Here it is float32, so a long run drifts from torch's",
             Level.ASSUMPTION,
         ): [weight for weight, slots in trained.items() if any(map(_is_half, slots.values()))],
-        (
-            "The state of these was quantized to 8 or 4 bits. It was decoded exactly, and "
-            "continues unquantized in float32. So it takes more memory and drifts a little from "
-            "torch's",
-            Level.ASSUMPTION,
-        ): [w for w in trained if any(isinstance(s, Dequantized) for s in trained[w].values())],
     }
     for (topic, level), weights in topics.items():
         if weights:
             yield Note(f"{topic}: {listing(weight.name for weight in weights)}.", level=level)
+    quantized = [w.name for w in trained if Dequantized in map(type, trained[w].values())]
+    if quantized and not (run.recipe and run.recipe.compact):
+        yield Note(
+            f"The state of {listing(quantized)} was quantized to 8 or 4 bits. It was decoded "
+            "exactly, and continues unquantized in float32. So it takes more memory and drifts a "
+            "little from torch's.",
+            "To keep it in 8 bits, as jaxoptim.compact does, use "
+            "run.with_optimizer(dataclasses.replace(run.recipe, compact='int8')).",
+            Level.WARNING,
+        )
     for factor in dict.fromkeys(w.factor for w in run.weights if w.factor not in (None, 1)):
         names = listing(weight.name for weight in run.weights if weight.factor == factor)
         text = f"The model multiplies these adapters' outputs by alpha / r = {factor:g}"

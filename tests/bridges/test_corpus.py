@@ -37,7 +37,7 @@ def test_it_loads_as_its_class(entry, tmp_path):
     run, error, warned = attempt(load, entry, tmp_path)
     assert error is None
     assert class_of(run) in entry["loads"]
-    assert not warned
+    assert bool(warned) == noted(run, "quantized to 8 or 4 bits")
 
 
 @entries(lambda entry: "names" in entry)

@@ -1,12 +1,14 @@
 """TrainingArguments, and the files of the tools built on them, against the Trainer."""
 
 import argparse
+import dataclasses
 import json
 import os
 import pickle
 import warnings
 import zipfile
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -184,6 +186,14 @@ def test_the_length_and_the_warm_up(transformers, text, facts, warmup, total):
 def test_axolotls_floor(transformers):
     recipe = read(f"{AXOLOTL}, max_steps: 20, warmup_steps: 5, cosine_min_lr_ratio: 0.1")
     assert_rates(transformers, recipe, "cosine_with_min_lr", 1e-3, 5, 20, {"min_lr_rate": 0.1})
+
+
+def test_the_warning_for_an_8_bit_optimizer_shows_how_to_keep_the_state_small():
+    with pytest.warns(UnusedKeyWarning, match=r"replace\(recipe, compact='int8'\)"):
+        recipe = read("max_steps: 9, optim: adamw_bnb_8bit")
+    tx, params = dataclasses.replace(recipe, compact="int8").build(), {"w": np.ones((64, 64), "f")}
+    slots = [x for x in jax.tree.leaves(jax.eval_shape(tx.init, params)) if x.shape == (64, 64)]
+    assert [slot.dtype.itemsize for slot in slots] == [1, 1]
 
 
 def test_precision_and_clipping():

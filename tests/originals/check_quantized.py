@@ -1,15 +1,20 @@
 """bitsandbytes' and torchao's optimizers continue as they did, from files and live."""
 
 import copy
+import dataclasses
 import importlib
+import warnings
 
+import jax
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import bridges
+import jaxoptim
 from jaxoptim import MigrationError
+from tests.cases import error
 from tests.originals.check_ranks import assert_commands_work
 from tests.originals.tiny_llama import SAVED, STEPS, assert_arrives, go_on, llama, trainer
 
@@ -86,6 +91,25 @@ def test_it_continues_from_the_state_that_the_package_decodes(name, tmp_path):
     for pair in (model, optimizer), (other, theirs):
         train(*pair, range(SAVED, STEPS))
         assert_arrives(run.params, end, dict(pair[0].named_parameters()))
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes.AdamW8bit", "torchao.AdamW4bit"])
+def test_the_warning_shows_how_to_keep_the_state_small(name, tmp_path):
+    model, optimizer = started(name)
+    path = save(model, optimizer, tmp_path / "run.pt")
+    with pytest.warns(jaxoptim.MigrationWarning, match=r"run\.recipe, compact='int8'"):
+        run = bridges.load(path, optimizer=name)
+    small = run.with_optimizer(dataclasses.replace(run.recipe, compact="int8"))
+    with warnings.catch_warnings(action="error", category=jaxoptim.MigrationWarning):
+        direct = bridges.load(path, optimizer=name, recipe=small.recipe)
+    train(model, optimizer, range(SAVED, STEPS))
+    for each in small, direct:
+        sizes = [sum(x.nbytes for x in jax.tree.leaves(r.opt_state)) for r in (each, run)]
+        assert sizes[0] < 0.35 * sizes[1]
+        # It is as close to the float32 run as the package's own quantized run is.
+        wide, ours = (go_on(r, started(name)[0], loss).params for r in (run, each))
+        theirs = dict(model.named_parameters())
+        assert error(ours, wide, run.params) < 2 * error(theirs, wide, run.params)
 
 
 @pytest.mark.parametrize(

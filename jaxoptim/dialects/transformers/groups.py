@@ -81,9 +81,11 @@ def _optimizer(arguments: Arguments, quirks: list[str]) -> tuple[str, str]:
         complaint = f"is {name!r:.80}, which jaxoptim does not have."
         raise error_at(arguments.at("optim"), f"{complaint} {suggestion(name, _OPTIMIZERS)}")
     if _LOW_PRECISION.fullmatch(name):
+        slots = "bfloat16" if name == "adamw_anyprecision" else "int8"
         consequence = (
             f"{name} rounds its state to fewer bits, but the state is float32 here. It takes more "
-            "memory, and the loss will differ a little"
+            "memory, and the loss will differ a little. For a small state, as jaxoptim.compact "
+            f"gives, use dataclasses.replace(recipe, compact={slots!r})"
         )
         quirks.append(
             warn_differs(("The low precision of " + arguments.at("optim")[0],), consequence)

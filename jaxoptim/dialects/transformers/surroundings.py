@@ -17,7 +17,8 @@ _NOT_APPLIED = {
     "label_smoothing_factor": "smooth the labels in your loss",
     "neftune_noise_alpha": "add the noise to the embeddings in your model",
     "auto_find_batch_size": "the Trainer may have lowered the batch size, which adds updates",
-    "pure_bf16": "the optimizer's state is float32 here, so the loss will differ a little",
+    "pure_bf16": "the optimizer's state is float32 here, so the loss will differ a little. For a "
+    "16-bit state, use dataclasses.replace(recipe, compact='bfloat16')",
     **dict.fromkeys(("early_stopping_patience", "early_stopping_steps"), "the run goes to its end"),
     **dict.fromkeys(("finetuning_type", "adapter", "use_peft", "use_llama_pro"), _PART),
     **dict.fromkeys(("unfrozen_parameters", "lisa_n_layers"), _PART),

@@ -176,3 +176,12 @@ def test_the_trainers_folder_and_back(tmp_path):
         assert rest.lr_scheduler.get_last_lr() == pytest.approx(whole.lr_scheduler.get_last_lr())
         torch.testing.assert_close(rest.model.w, whole.model.w)
     assert whole.lr_scheduler.get_last_lr()[0] != 0.1
+
+
+def test_many_groups_with_compact_state():
+    groups = [jaxoptim.Group(f"w{i}", "SGD", {"lr": i / 64}, [f"w{i}"]) for i in range(12)]
+    recipe = jaxoptim.Recipe(groups, plateau=Greedy(factor=0.5, patience=0), compact="bfloat16")
+    tx, params = recipe.build(), {group.name: np.ones(2, np.float32) for group in groups}
+    state = jaxoptim.report_metric(tx.init(params), 1.0)
+    moved, _ = jit_step(tx)(params, state, params)
+    assert [1 - moved[f"w{i}"][0] for i in range(12)] == [i / 32 for i in range(12)]
