@@ -39,6 +39,7 @@ from jaxoptim.recipe.recipe import Recipe
 from jaxoptim.training.run import Run
 from jaxoptim.transforms.accumulation import AccumulateState
 from jaxoptim.transforms.averaging import AverageState
+from jaxoptim.transforms.expansion import compacted_like, expanded
 from jaxoptim.transforms.guard import GuardState
 from jaxoptim.transforms.lookahead import LookaheadState, SyncState
 from jaxoptim.transforms.master_weights import MasterState
@@ -82,7 +83,7 @@ def to_jax(
         clip = dataclasses.replace(clip, layout=_layout(list(leaves), leaves))
         recipe = dataclasses.replace(recipe, adaptive_clip=clip)
     tx = recipe.build()
-    state = _Filler(source, recipe, leaves, owners, rate_cuts, notes).filled(tx.init(params), None)
+    state = _filled(tx, params, _Filler(source, recipe, leaves, owners, rate_cuts, notes))
     notes += [
         *split_notes(destinations, tx, state, clip),
         *_rounding_notes(source.weights, destinations),
@@ -90,6 +91,14 @@ def to_jax(
     step, weight_map = source.progress.step, (moved.origins, moved.parts)
     run = Run(params, moved.buffers, tx, state, step, recipe, as_sentences(notes), *weight_map)
     return run, notes
+
+
+def _filled(tx: optax.GradientTransformation, params: Tree, filler: "_Filler") -> Any:
+    """Returns the state of `tx` with torch's values. A compact state is filled in float32 first."""
+    if filler.recipe.compact is None:
+        return filler.filled(tx.init(params), None)
+    wide = filler.filled(expanded(tx.init(params), params), None)
+    return compacted_like(jax.eval_shape(tx.init, params), wide, params)
 
 
 def _members(weights: Sequence[Weight], destinations: Destinations) -> Leaves:
