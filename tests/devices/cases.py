@@ -17,6 +17,8 @@ WRAPPERS = {
     "accumulate": lambda tx: jaxoptim.accumulate(tx, 2),
     "lookahead": lambda tx: jaxoptim.lookahead(tx, k=2),
     "master_weights": jaxoptim.master_weights,
+    "compact": jaxoptim.compact,
+    "compact_int8": lambda tx: jaxoptim.compact(tx, "int8"),
     "packed": jaxoptim.packed,
     "reduce_on_plateau": jaxoptim.reduce_on_plateau,
     "greedy": jaxoptim.Greedy(smooth=True).wrap,

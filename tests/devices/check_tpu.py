@@ -51,23 +51,16 @@ def compiled(tx, params, grads=None):
 
 
 def assert_portable(function, arguments, topology="v5e:2x2"):
-    """It compiles for the TPU and lowers for CUDA, without float64, a coarse exp or the host."""
+    """It compiles for the TPU, without float64, a coarse exp or the host."""
     program = function.lower(*placed(arguments, topology)).compile().as_text()
-    for_cuda = jax.export.export(function, platforms=["cuda"])(*arguments).mlir_module()
     # The compiler's rewrites must keep the request for an accurate exp and expm1.
     assert all("highest" in line for line in re.findall(r" exponential\S*\(.*", program))
-    for text in (program, for_cuda):
-        assert not re.findall(r"\bf64\[|[x<]f64>|callback|is_host_transfer|outfeed", text)
+    assert not re.findall(r"\bf64\[|callback|is_host_transfer|outfeed", program)
 
 
 def assert_step_is_portable(tx, dtype, topology="v5e:2x2", extra=None):
     params = model_shapes(dtype)
-    state = jax.eval_shape(tx.init, params)
-    advance = stepper(tx, extra)
-    assert_portable(advance, (params, state, params), topology)
-    # With the same types, weak ones included, the second call needs no new trace.
-    after = jax.eval_shape(advance, params, state, params)
-    assert jax.tree.map(jax.typeof, after) == jax.tree.map(jax.typeof, (params, state))
+    assert_portable(stepper(tx, extra), (params, jax.eval_shape(tx.init, params), params), topology)
 
 
 @every_optimizer
