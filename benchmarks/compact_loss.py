@@ -1,7 +1,7 @@
 """Trains a language model with each kind of compact state, and compares the loss with float32's.
 
-The model is a GPT with rows of 1,024 to 8,192 entries. The text is the Python source of the
-installed torch, so nothing is downloaded. At its default size this needs an accelerator.
+The model is a GPT, and the text is the Python source of the installed torch, so nothing is
+downloaded. The default size needs an accelerator. `--small` takes under an hour on a CPU.
 """
 
 import collections
@@ -11,7 +11,7 @@ import importlib.util
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,31 +21,51 @@ import typer
 
 import jaxoptim
 
-LAYERS, HEAD, VOCABULARY, LENGTH, BATCH = 4, 64, 8192, 256, 16
+HEAD = 64
 Params = dict[str, jax.Array]
 
 
-def read_tokens() -> tuple[np.ndarray, np.ndarray]:
+class Size(NamedTuple):
+    """The sizes of the model, the batches and the experiment."""
+
+    layers: int
+    width: int
+    hidden: int
+    vocabulary: int
+    length: int
+    batch: int
+    steps: int
+    seeds: int
+    rate: float
+
+
+LARGE = Size(4, 1024, 4096, 8192, length=256, batch=16, steps=2000, seeds=5, rate=5e-4)
+SMALL = Size(1, 128, 2048, 2048, length=32, batch=8, steps=1500, seeds=3, rate=1e-3)
+
+
+def read_tokens(vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
     """Training and validation tokens. Every 50th file is for validation."""
     files = sorted(Path(importlib.util.find_spec("torch").origin).parent.rglob("*.py"))
     words = [re.findall(r"[A-Za-z]+|\s+|.", file.read_text("utf-8")) for file in files]
     counts = collections.Counter(word for file in words for word in file)
-    ids = {word: n + 1 for n, (word, _) in enumerate(counts.most_common(VOCABULARY - 1))}
+    ids = {word: n + 1 for n, (word, _) in enumerate(counts.most_common(vocabulary - 1))}
     tokens = [np.array([ids.get(word, 0) for word in file], np.int32) for file in words]
     return np.concatenate([x for n, x in enumerate(tokens) if n % 50]), np.concatenate(tokens[::50])
 
 
-def batches(tokens: np.ndarray, count: int, seed: int) -> np.ndarray:
-    starts = np.random.default_rng(seed).integers(0, len(tokens) - LENGTH, (count, BATCH, 1))
-    return tokens[starts + np.arange(LENGTH + 1)]
+def batches(tokens: np.ndarray, size: Size, count: int, seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    starts = rng.integers(0, len(tokens) - size.length, (count, size.batch, 1))
+    return tokens[starts + np.arange(size.length + 1)]
 
 
-def initial_params(width: int, seed: int) -> Params:
+def initial_params(size: Size, seed: int) -> Params:
     """Weights that bfloat16 holds exactly, so that every contender starts from the same ones."""
+    layers, width, hidden, vocabulary = size[:4]
     layer = {"qkv": (width, 3 * width), "out": (width, width), "norm1": (width,)}
-    layer |= {"up": (width, 4 * width), "down": (4 * width, width), "norm2": (width,)}
-    shapes = {f"{n}.{name}": shape for n in range(LAYERS) for name, shape in layer.items()}
-    shapes |= {"embed": (VOCABULARY, width), "norm": (width,), "head": (width, VOCABULARY)}
+    layer |= {"up": (width, hidden), "down": (hidden, width), "norm2": (width,)}
+    shapes = {f"{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    shapes |= {"embed": (vocabulary, width), "norm": (width,), "head": (width, vocabulary)}
     rng = np.random.default_rng(seed)
     return {
         name: jnp.asarray(
@@ -61,7 +81,7 @@ def normalized(x: jax.Array, gain: jax.Array) -> jax.Array:
 
 
 def rotated(x: jax.Array) -> jax.Array:
-    angles = np.arange(LENGTH)[:, None, None] * 1e4 ** -np.linspace(0, 1, HEAD // 2)
+    angles = np.arange(x.shape[1])[:, None, None] * 1e4 ** -np.linspace(0, 1, HEAD // 2)
     (a, b), cos, sin = jnp.split(x, 2, -1), np.float32(np.cos(angles)), np.float32(np.sin(angles))
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
@@ -70,9 +90,9 @@ def loss(params: Params, tokens: jax.Array) -> jax.Array:
     """The cross-entropy of the next token. Matrix products are in bfloat16 for all contenders."""
     p = optax.tree.cast(params, jnp.bfloat16)
     x = params["embed"].astype(float)[tokens[:, :-1]]
-    for n in range(LAYERS):
+    for n in range(sum(name.endswith("qkv") for name in p)):
         qkv = normalized(x, p[f"{n}.norm1"]) @ p[f"{n}.qkv"]
-        q, k, v = jnp.split(qkv.reshape(BATCH, LENGTH, -1, HEAD), 3, 2)
+        q, k, v = jnp.split(qkv.reshape(*x.shape[:2], -1, HEAD), 3, 2)
         mixed = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
         x += mixed.reshape(x.shape) @ p[f"{n}.out"]
         x += jax.nn.gelu(normalized(x, p[f"{n}.norm2"]) @ p[f"{n}.up"]) @ p[f"{n}.down"]
@@ -111,7 +131,7 @@ CONTENDERS = {
 }
 
 
-def trainer(contender: Contender, schedule: optax.Schedule, like: Params) -> Callable:
+def trainer(contender: Contender, schedule: optax.Schedule, size: Size) -> Callable:
     """A compiled function from the initial weights and the batches to the final weights."""
     tx = jaxoptim.guard(contender.wrap(jaxoptim.adamw(schedule, weight_decay=0.1)), 1.0)
 
@@ -122,7 +142,8 @@ def trainer(contender: Contender, schedule: optax.Schedule, like: Params) -> Cal
         params = {name: jnp.array(x, contender.dtype) for name, x in params.items()}
         return params, tx.init(params)
 
-    arguments = *jax.eval_shape(start, like), np.zeros((BATCH, LENGTH + 1), np.int32)
+    shapes = jax.eval_shape(start, initial_params(size, 0))
+    arguments = *shapes, np.zeros((size.batch, size.length + 1), np.int32)
     compiled = jax.jit(advance, donate_argnums=(0, 1)).lower(*arguments).compile()
 
     def train(params: Params, data: np.ndarray) -> Params:
@@ -134,18 +155,20 @@ def trainer(contender: Contender, schedule: optax.Schedule, like: Params) -> Cal
     return train
 
 
-def main(width: int = 1024, steps: int = 2000, seeds: int = 5, rate: float = 5e-4) -> None:
+def main(small: bool = False) -> None:
     """Prints each seed's validation losses, and then a Markdown table."""
+    size = SMALL if small else LARGE
+    steps, rate = size.steps, size.rate
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 10, steps, rate / 10)
-    like, evaluate = initial_params(width, 0), jax.jit(loss)
+    like, evaluate = initial_params(size, 0), jax.jit(loss)
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        trainers = pool.map(lambda each: trainer(each, schedule, like), CONTENDERS.values())
-        (training, validation), trainers = read_tokens(), list(trainers)
+        trainers = pool.map(lambda each: trainer(each, schedule, size), CONTENDERS.values())
+        (training, validation), trainers = read_tokens(size.vocabulary), list(trainers)
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}.")
     print(f"{optax.tree.size(like):,} parameters, {len(training):,} tokens, {steps:,} steps.")
-    held_out, losses = batches(validation, max(1, steps // 20), 0), []
-    for seed in range(seeds):
-        params, data = initial_params(width, seed), batches(training, steps, seed)
+    held_out, losses = batches(validation, size, steps // 10, 0), []
+    for seed in range(size.seeds):
+        params, data = initial_params(size, seed), batches(training, size, steps, seed)
         trained = (train(params, data) for train in trainers)
         losses.append([np.mean([evaluate(p, batch) for batch in held_out]) for p in trained])
         print(f"Seed {seed}:", *(f"{value:.4f}" for value in losses[-1]), flush=True)
