@@ -67,6 +67,7 @@ from jaxoptim.transforms.metrics import metrics
 from jaxoptim.transforms.packing import packed
 from jaxoptim.transforms.per_layer import Cut, per_layer
 from jaxoptim.transforms.plateau import Plateau, report_metric
+from jaxoptim.transforms.shard_state import shard_state
 from jaxoptim.transforms.tower_table import print_towers
 from jaxoptim.transforms.towers import towers
 
@@ -147,6 +148,7 @@ __all__ = [
     "schedule",
     "schedules",
     "sgd",
+    "shard_state",
     "slots_by_name",
     "sparse_adam",
     "step",

@@ -21,7 +21,7 @@ PUBLIC = {
         adafactor adagrad adam adamax adamw asgd averaged_params bert_adam clip_grad_norm
         clip_grad_value dialects extend frozen guard has_gradient hogwild lamb lbfgs learn lion
         lookahead master_weights metrics multitask_step muon nadam optimizer packed print_towers
-        per_layer Cut
+        per_layer Cut shard_state
         radam read_config reduce_on_plateau report_metric restore restore_args rmsprop rprop save
         save_args scale_loss schedule schedules sgd slots_by_name sparse_adam step towers
         compact Average average_weights value_and_grad

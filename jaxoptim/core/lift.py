@@ -10,6 +10,7 @@ import optax
 from jaxoptim.core import masks, rounding, storage
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.gradients import Gradient, pair_up
+from jaxoptim.core.joint_update import update_jointly
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
 from jaxoptim.core.leaf_update import update_dtype
 from jaxoptim.core.names import Tree, collapse_masked, map_named, named_leaves
@@ -19,7 +20,6 @@ from jaxoptim.core.rule import Rule, Slots
 from jaxoptim.core.stack_update import can_stack
 from jaxoptim.core.stage import Stage
 from jaxoptim.core.state import RuleState, check_state, unless_empty
-from jaxoptim.core.tree_update import update_all
 
 
 def lift(
@@ -168,7 +168,7 @@ class _Lifted(Stage):
         k = once(rule.coefficients(t, state.scalars))
         if any(map(storage.is_narrow, jax.tree.leaves((state.slots, state.stacks)))):
             k |= once({storage.SEED: rounding.seeds(state.names, t)})
-        changes, state = update_all(rule, k, state, gradients, decays, axes)
+        changes, state = update_jointly(rule, k, state, gradients, decays, axes)
 
         stepped = _stack([gradients[name].active for name in state.names])
         advanced, scalars = {"step": t, **k}, {}

@@ -1,5 +1,6 @@
 """Muon."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -14,21 +15,21 @@ from pydantic import Field
 
 from jaxoptim.core.errors import TreeError
 from jaxoptim.core.fields import Count, Flag, NonNegative, Real, ScalarOrSchedule
+from jaxoptim.core.joint_update import JointRule
 from jaxoptim.core.layout import Axes, Layout, flat_axes
 from jaxoptim.core.lift import lift
 from jaxoptim.core.masks import Mask
 from jaxoptim.core.numerics import lerp
 from jaxoptim.core.registry import OPTIMIZERS
-from jaxoptim.core.rule import Coefficients, Leaf, Rule
-from jaxoptim.core.sharding import explicit_sharding, replicated, resharded
+from jaxoptim.core.rule import Leaf
+from jaxoptim.core.whole_arrays import map_whole
 
 RateAdjustment = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Muon(Rule):
+class Muon(JointRule):
     name: ClassVar[str] = "muon"
-    elementwise: ClassVar[bool] = False
     reads_axes: ClassVar[bool] = True
     beta: NonNegative
     nesterov: Flag
@@ -41,24 +42,44 @@ class Muon(Rule):
     def slots(self) -> Mapping[str, Any]:
         return {"momentum_buffer": 0.0}
 
-    def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
+    def direction(self, leaf: Leaf) -> jax.Array:
         buffer = lerp(leaf.slots["momentum_buffer"], leaf.grad, 1 - self.beta)
         buffer = leaf.store("momentum_buffer", buffer)
-        direction = lerp(leaf.grad, buffer, self.beta) if self.nesterov else buffer
-        rows, columns = (math.prod(buffer.shape[a] for a in flat_axes([own])) for own in leaf.axes)
-        # torch iterates on the wide side. For a square matrix, that choice shows in the rounding.
-        axes = flat_axes(leaf.axes[::-1] if rows > columns else leaf.axes)
-        wide = replicated(direction).transpose(axes)
-        orthogonal = self.newton_schulz(wide.reshape(min(rows, columns), max(rows, columns)))
-        orthogonal = orthogonal.reshape(wide.shape).transpose(np.argsort(axes).tolist())
-        orthogonal = resharded(orthogonal, explicit_sharding(buffer)).astype(buffer.dtype)
+        return lerp(leaf.grad, buffer, self.beta) if self.nesterov else buffer
+
+    def transform(
+        self, directions: Mapping[str, jax.Array], axes: Mapping[str, Axes]
+    ) -> dict[str, jax.Array]:
+        orders, by_height = {}, collections.defaultdict[Any, dict[str, jax.Array]](dict)
+        for name, direction in directions.items():
+            rows, columns = _matrix_shape(direction, axes[name])
+            # torch iterates on the wide side. For a square matrix, that choice affects rounding.
+            orders[name] = flat_axes(axes[name][::-1] if rows > columns else axes[name])
+            wide = _round(direction).astype(jnp.bfloat16)  # Devices exchange half the bytes.
+            by_height[min(rows, columns)][name] = wide.transpose(orders[name])
+
+        def orthogonalize(height: int, wide: jax.Array, settings: dict[str, Any]) -> jax.Array:
+            matrix = self.replace(**settings).newton_schulz(wide.reshape(height, -1))
+            return matrix.astype(wide.dtype).reshape(wide.shape)
+
+        results: dict[str, jax.Array] = {}
+        settings = {"ns_coeffs": self.ns_coeffs, "eps": self.eps}
+        for height, wides in by_height.items():
+            results |= map_whole(functools.partial(orthogonalize, height), wides, settings)
+        return {
+            name: results[name].transpose(np.argsort(orders[name]).tolist()).astype(direction.dtype)
+            for name, direction in directions.items()
+        }
+
+    def descend(self, transformed: jax.Array, axes: Axes) -> jax.Array:
+        rows, columns = _matrix_shape(transformed, axes)
         if self.adjust_lr_fn == "match_rms_adamw":
             gain = 0.2 * math.sqrt(max(rows, columns))
         elif self.adjust_lr_fn == "spectral_unclamped":
             gain = math.sqrt(rows / columns)
         else:
             gain = math.sqrt(max(1, rows / columns))
-        return -self.learning_rate * gain * orthogonal
+        return -self.learning_rate * gain * transformed
 
     def newton_schulz(self, x: jax.Array) -> jax.Array:
         """Pushes the singular values of a wide matrix towards 1, rounding where torch does."""
@@ -79,6 +100,11 @@ class Muon(Rule):
                 f"Muon trains only 2-D parameters, but {name!r} has shape {jnp.shape(param)}. "
                 "Give it another optimizer with jaxoptim.towers."
             )
+
+
+def _matrix_shape(x: jax.Array, axes: Axes) -> list[int]:
+    """The numbers of rows and columns that `x` has in torch."""
+    return [math.prod(x.shape[axis] for axis in flat_axes([group])) for group in axes]
 
 
 def _round(x: jax.Array) -> jax.Array:
@@ -128,6 +154,8 @@ def muon(
 
     `optax.contrib.muon` has no decay by default, corrects the bias, does not round to bfloat16,
     and gives other parameters to Adam; here `jaxoptim.towers` does that.
+
+    On a mesh, the devices share the work: each one iterates on some whole matrices.
     """
     rule = Muon(
         learning_rate=learning_rate,

@@ -25,10 +25,10 @@ from jaxoptim.transforms.compact import compact
 from jaxoptim.transforms.guard import CANNOT_HOLD, guard
 from jaxoptim.transforms.loss_scale import LossScale
 from jaxoptim.transforms.master_weights import master_weights
-from jaxoptim.transforms.packing import without_packing
 from jaxoptim.transforms.per_layer import Cut
 from jaxoptim.transforms.plateau import Plateau
 from jaxoptim.transforms.restarts import resetting
+from jaxoptim.transforms.shard_state import without_sharding
 from jaxoptim.transforms.towers import Tower, Towers, assign
 
 _FORMAT = 1
@@ -201,8 +201,8 @@ class Built(Wrapper):
 
 
 def built_from(tx: optax.GradientTransformation) -> Built | None:
-    """The `Built` that `tx` is, whether packed or not. None if no recipe built all of it."""
-    stage = without_packing(stage_of(tx))
+    """The `Built` that `tx` is, even if packed or sharded. None if no recipe built all of it."""
+    stage = without_sharding(stage_of(tx))
     return stage if isinstance(stage, Built) else None
 
 

@@ -20,7 +20,7 @@ def on_mesh(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
 
 
 def shardings_of(tree: Tree) -> dict[str, NamedSharding]:
-    """The shardings of the leaves that lie on a mesh. An abstract mesh means the current one."""
+    """The shardings of the leaves that are on a mesh. An abstract mesh means the current one."""
     shardings = {}
     for name, leaf in named_leaves(tree).items():
         sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
@@ -41,7 +41,7 @@ def spread(tree: Tree, shardings: dict[str, NamedSharding], shapes: dict[str, An
         keys = path.split(".")
         endings = (".".join(keys[start:]) for start in range(len(keys)))
         owner = next((name for name in endings if name in shapes), "")
-        if owner in shardings and shapes[owner] == jnp.shape(leaf) and not _lies_on(leaf, mesh):
+        if owner in shardings and shapes[owner] == jnp.shape(leaf) and not _is_on(leaf, mesh):
             return put(leaf, shardings[owner])
         return replicated(leaf, mesh)
 
@@ -54,7 +54,7 @@ def mesh_of(shardings: dict[str, NamedSharding]) -> Any:
 
 
 def place_batch(batch: Tree, mesh: Mesh | None) -> Tree:
-    """`batch` as arrays, cut along the mesh's first axis wherever their length allows.
+    """`batch` as arrays, sharded over the mesh's first axis if that axis divides their length.
 
     With several processes, each passes the whole batch and keeps only its own devices' rows.
     """
@@ -67,7 +67,7 @@ def place_batch(batch: Tree, mesh: Mesh | None) -> Tree:
                     f"The batch has {original!r:.60} at {jax.tree_util.keystr(path)}, but a jitted "
                     "step takes only numbers. Put a task's name in a key: {'task': labels}."
                 )
-        if mesh is None or _lies_on(leaf, mesh):
+        if mesh is None or _is_on(leaf, mesh):
             return leaf
         axis = mesh.axis_names[0]
         divides = leaf.ndim > 0 and len(leaf) % mesh.shape[axis] == 0
@@ -78,8 +78,8 @@ def place_batch(batch: Tree, mesh: Mesh | None) -> Tree:
 
 
 def replicated(leaf: Any, mesh: Mesh | None) -> Any:
-    """`leaf` on each device of the mesh, unless it already lies there in some way."""
-    if mesh is None or _lies_on(leaf, mesh):
+    """`leaf`, replicated on the mesh, unless it is already on that mesh."""
+    if mesh is None or _is_on(leaf, mesh):
         return leaf
     return put(leaf, NamedSharding(mesh, PartitionSpec()))
 
@@ -110,10 +110,10 @@ def _identity(value: Any) -> Any:
 
 
 def private_copy(leaf: Any, mesh: Mesh | None) -> jax.Array:
-    """A copy on the mesh that a step may donate, whoever else holds `leaf`."""
+    """A copy on the mesh that a step may donate, even if something else still uses `leaf`."""
     return jnp.array(replicated(leaf, mesh), copy=True)
 
 
-def _lies_on(leaf: Any, mesh: Mesh | None) -> bool:
+def _is_on(leaf: Any, mesh: Mesh | None) -> bool:
     sharding = getattr(leaf, "sharding", None)
     return isinstance(sharding, NamedSharding) and sharding.mesh == mesh

@@ -22,9 +22,11 @@ from jaxoptim.recipe.recipe import Recipe, built_from, trains_alike
 from jaxoptim.training import linen_glue, new_rate, nnx_glue
 from jaxoptim.training.counts import count_calls, count_pending, count_updates, in_own_unit
 from jaxoptim.training.new_optimizer import state_for
+from jaxoptim.training.sharded_runs import moved_to_mesh, sharded_for
 from jaxoptim.transforms import packing
 from jaxoptim.transforms.accumulation import schedules_count_calls
 from jaxoptim.transforms.restarts import forget_rate
+from jaxoptim.transforms.shard_state import shard_state, state_axes_of
 
 Parts: TypeAlias = Mapping[str, tuple[tuple[str, str, str], ...]]
 
@@ -198,6 +200,9 @@ class Run:
         recipe without `cuts` inherits them from the run's recipe, so that stacked layers are still
         treated as separate parameters.
 
+        With a `jaxoptim.shard_state`, the run moves to that mesh and its state is sharded. A recipe
+        inherits the run's `shard_state`.
+
         Arrays are shared, not copied, so a step that donates them makes both runs unusable.
         """
         recipe: Recipe | None
@@ -211,12 +216,17 @@ class Run:
         notes: list[str] = []
         if recipe is None and self.recipe is not None:
             notes.append("The new transformation has no recipe, so restore will need it as tx=.")
-        return self._changed(recipe, tx, state_for(self, tx, notes), notes)
+        params, buffers = moved_to_mesh(self.params, self.buffers, tx)
+        run = dataclasses.replace(self, params=params, buffers=buffers)
+        state = sharded_for(tx, state_for(run, tx, notes), params, state_axes_of(self.tx))
+        return run._changed(recipe, tx, state, notes)
 
     def _build(self, recipe: Recipe) -> optax.GradientTransformationExtraArgs:
-        """The recipe's transformation, packed if this run's is."""
+        """The recipe's transformation, packed and sharded if this run's is."""
         tx, max_size = recipe.build(), packing.packing_of(stage_of(self.tx))
-        return tx if max_size is None else packing.packed(tx, max_size)
+        tx = tx if max_size is None else packing.packed(tx, max_size)
+        axes = state_axes_of(self.tx)
+        return tx if axes is None else shard_state(tx, axes.mesh, axes.names)
 
     def _changed(self, recipe: Recipe | None, tx: Any, state: Any, notes: list[str]) -> Self:
         for note in notes:
@@ -289,8 +299,10 @@ def recipe_and_tx(
     """The recipe, if `optimizer` is one, and the transformation."""
     if isinstance(optimizer, Recipe):
         return optimizer, optimizer.build()
-    stage_of(optimizer)  # Raises if this is not a transformation.
-    return None, optax.with_extra_args_support(optimizer)
+    # A recipe cannot name a mesh, so a sharded run gives its recipe inside `shard_state`.
+    built = built_from(optimizer) if state_axes_of(optimizer) else None
+    recipe = built.recipe if built is not None and built.is_whole else None
+    return recipe, optax.with_extra_args_support(optimizer)
 
 
 def _inherited(

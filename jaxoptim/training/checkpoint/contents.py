@@ -13,6 +13,7 @@ from jaxoptim.training.checkpoint.manifest import TABLES
 from jaxoptim.training.checkpoint.optimizer_state import pack_state
 from jaxoptim.training.checkpoint.stored_recipe import pack_recipe
 from jaxoptim.training.run import Run, warn_if_behind
+from jaxoptim.transforms.shard_state import state_axes_of
 
 
 class Contents(NamedTuple):
@@ -56,6 +57,7 @@ def contents_of(run: Run, position: Mapping[str, Any] | None = None) -> Contents
         "origins": dict(run.origins),
         "parts": dict(run.parts),
         "position": _stored_position(position),
+        "state_axes": axes.names if (axes := state_axes_of(run.tx)) else (),
         "trees": {"params": describe(run.params), "buffers": describe(run.buffers)},
         "leaves": {
             section: {name: record for name, (record, _) in named.items()}

@@ -45,6 +45,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     origins: dict[str, tuple[str, str]]
     parts: dict[str, tuple[tuple[str, str, str], ...]] = {}
     position: Any = None
+    state_axes: tuple[str | int, ...] = ()
     trees: dict[str, Any]
     leaves: dict[str, dict[str, Record]]
     files: dict[str, Fingerprint]

@@ -22,12 +22,16 @@ from jaxoptim.training.checkpoint.shardings import (
     all_shardings,
     replicated_beside,
     resolve_shardings,
+    sharded_as_saved,
     split_like,
+    without_specs,
 )
 from jaxoptim.training.checkpoint.stored_names import format_1_name, stored_name
 from jaxoptim.training.checkpoint.stored_recipe import read_recipe
 from jaxoptim.training.devices import shardings_of
 from jaxoptim.training.run import Run, recipe_and_tx
+from jaxoptim.training.sharded_runs import sharded_for
+from jaxoptim.transforms.shard_state import state_axes_of
 
 _Optimizer = tuple[Recipe | None, optax.GradientTransformationExtraArgs]
 
@@ -52,7 +56,7 @@ def restore(
         shardings: A tree of `Sharding`s by name, where one may stand for a subtree or for all; or
             a `Mesh`, on which each array is cut as it was when saved. A slot gets its own saved
             sharding, unless its parameter is now cut another way: then it follows the parameter.
-            By default, all goes to the default device.
+            By default, all goes to the default device, or to the mesh of a `shard_state` in `tx`.
 
     Raises:
         jaxoptim.CheckpointError: If the folder is foreign, damaged or of a newer format.
@@ -122,6 +126,8 @@ def _read(
             f"The classes {listing(sorted(unknown))} were restored as dicts or plain variables. "
             "Pass like= to get them back."
         )
+    if shardings is None and not placed["params"] and given and (axes := state_axes_of(given[1])):
+        shardings = axes.mesh
     if shardings is not None:
         for section, named in resolve_shardings(shardings, records).items():
             placed[section] |= named
@@ -134,11 +140,14 @@ def _read(
         )
 
     recipe, tx = _optimizer(path, manifest, given, notes)
+    if manifest.state_axes:
+        tx = sharded_as_saved(tx, given is None, manifest.state_axes, placed, notes)
     shapes = map_named(lambda name, _: records["params"][name].abstract(), trees["params"])
     stage_name = format_1_name if manifest.format == 1 else stored_name
     plan = StatePlan(tx, shapes, records["opt_state"], manifest.step, stage_name, misfit)
-    records["opt_state"] = plan.whole
-    targets = all_shardings(placed, records, plan.parameters, plan.template, plan.notes)
+    axes = state_axes_of(tx)
+    records["opt_state"] = without_specs(plan.whole) if axes or manifest.state_axes else plan.whole
+    targets = all_shardings(placed, records, plan.parameters, plan.template, plan.notes, axes)
     with reporting(f"Could not read the arrays in {path}", "Use another copy, or an earlier save."):
         leaves = read_leaves(path / manifest.arrays, records, targets)
         state = plan.assemble(leaves["opt_state"], replicated_beside(placed))
@@ -148,6 +157,7 @@ def _read(
 
     notes += [note for note in plan.notes if note not in notes]
     params, buffers = filled("params"), filled("buffers")
+    state = sharded_for(tx, state, params)
     weight_map = manifest.origins, manifest.parts
     return Run(params, buffers, tx, state, manifest.step, recipe, tuple(notes), *weight_map)
 

@@ -1,10 +1,11 @@
-"""The containers and the devices that a restore puts arrays in: `like=` and `shardings=`."""
+"""Decides the containers and the shardings of restored arrays: `like=` and `shardings=`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -13,6 +14,13 @@ from jaxoptim.core.names import Tree, lineage, named_leaves, nearest_in
 from jaxoptim.core.views import leaf_of, shape_at, sharding_at, with_views
 from jaxoptim.training.checkpoint.leaves import Record, Sections
 from jaxoptim.training.nnx_glue import Named
+from jaxoptim.transforms.shard_state import layer_dimensions, shard_state, state_axes_of
+from jaxoptim.transforms.state_axes import StateAxes
+
+_NOT_SHARDED = (
+    "The run was saved under shard_state, but was restored without it. To keep it, restore with "
+    "tx=jaxoptim.shard_state(...), or with shardings=mesh and no tx=."
+)
 
 
 def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
@@ -23,28 +31,28 @@ def split_like(like: Any, records: Sections) -> tuple[Tree, Tree]:
     if isinstance(like, nnx.Module):
         params, buffers, _ = nnx.state(like, Named.of(saved), Named.of(records["buffers"]), ...)
         known = {*saved, *records["buffers"]}
-        strangers = [name for name in named_leaves(nnx.state(like, nnx.Param)) if name not in known]
+        unsaved = [name for name in named_leaves(nnx.state(like, nnx.Param)) if name not in known]
     else:
         params, buffers = like, {}
         if isinstance(like, Mapping) and "params" in like and set(named_leaves(like)) != set(saved):
             params, buffers = like["params"], {k: v for k, v in like.items() if k != "params"}
-        strangers = [name for name in named_leaves(params) if name not in saved]
+        unsaved = [name for name in named_leaves(params) if name not in saved]
 
-    way_out = (
+    remedy = (
         "Pass the model that was saved, or no like=. A run in torch's layout moves into a Flax "
         "model at the migration: repeat that with like=, or with `jaxoptim migrate --like`."
     )
     leaves = named_leaves(params)
-    if homeless := [name for name in saved if name not in leaves]:
-        raise TreeError(f"like= has no place for {listing(homeless)}. {way_out}")
-    if strangers:
-        raise TreeError(f"The checkpoint has no value for {listing(strangers)}. {way_out}")
+    if unplaced := [name for name in saved if name not in leaves]:
+        raise TreeError(f"like= has no place for {listing(unplaced)}. {remedy}")
+    if unsaved:
+        raise TreeError(f"The checkpoint has no value for {listing(unsaved)}. {remedy}")
     for tree, section in ((params, saved), (buffers, records["buffers"])):
         for name, leaf in named_leaves(tree).items():
             if name in section and (shape := section[name].abstract().shape) != jnp.shape(leaf):
                 raise TreeError(
                     f"{name!r} has shape {shape} in the checkpoint, but {jnp.shape(leaf)} in "
-                    f"like=. {way_out}"
+                    f"like=. {remedy}"
                 )
     return params, buffers
 
@@ -79,7 +87,7 @@ def resolve_shardings(shardings: Any, records: Sections) -> dict[str, dict[str, 
 
 
 def _without_collection(key: str) -> list[str]:
-    """Linen's shardings start with "params", which is no part of a parameter's name."""
+    """Linen's shardings start with "params", which is not part of a parameter's name."""
     parts = key.split(".")
     return parts[1:] if parts[0] == "params" else parts
 
@@ -110,10 +118,35 @@ def replicated_beside(shardings: Sections) -> Sharding | None:
 
 
 def uncut(record: Record, replicated: Sharding | None) -> Sharding | None:
-    """Where a leaf goes that is not cut: to `replicated`, or else to the default device."""
+    """The sharding of an unsharded leaf: `replicated`, or else the default device."""
     if record.memory_kind is None:
         return replicated
     return _in_saved_memory(replicated or jax.device_put(0).sharding, record)
+
+
+def sharded_as_saved(
+    tx: optax.GradientTransformationExtraArgs,
+    is_saved: bool,
+    axes: Sequence[Any],
+    placed: Sections,
+    notes: list[str],
+) -> optax.GradientTransformationExtraArgs:
+    """The transformation of a run that was saved under `shard_state` over `axes`.
+
+    The saved recipe gets that wrapper again if the params go to a mesh with those axes. A
+    transformation that the caller gave is used as it is.
+    """
+    mesh = getattr(replicated_beside(placed), "mesh", None)
+    if is_saved and mesh is not None and set(axes) <= set(mesh.axis_names):
+        return shard_state(tx, mesh, axes)
+    if state_axes_of(tx) is None and _NOT_SHARDED not in notes:
+        notes.append(_NOT_SHARDED)
+    return tx
+
+
+def without_specs(slots: Mapping[str, Record]) -> dict[str, Record]:
+    """The records of slots whose saved sharding is not to be restored."""
+    return {key: record.model_copy(update={"spec": None}) for key, record in slots.items()}
 
 
 def all_shardings(
@@ -122,8 +155,9 @@ def all_shardings(
     parameters: Mapping[str, str | None],
     state: Tree,
     notes: list[str],
+    axes: StateAxes | None,
 ) -> Sections:
-    """Where each leaf goes. None stands for the default device, uncommitted.
+    """The sharding of each leaf. None means the default device, uncommitted.
 
     Args:
         placed: The shardings that the caller gave to params and buffers.
@@ -131,6 +165,7 @@ def all_shardings(
         parameters: For each key of the optimizer's state, its parameter, if it has one.
         state: The shapes of that state, which show the views that `per_layer` makes.
         notes: Gets a note if a slot cannot have its saved sharding.
+        axes: The axes of the transformation's `shard_state`, if it has one.
     """
     replicated = replicated_beside(placed)
     if replicated is None:
@@ -146,8 +181,15 @@ def all_shardings(
             _check_sharding(name, records[section][name], sharding)
 
     slots, misfits = {}, []
-    besides = with_views(shardings["params"], state, sharding_at)
     shapes = {name: record.shape for name, record in records["params"].items()}
+    besides = dict(shardings["params"])
+    if axes is not None:  # No device is to read more than its share.
+        skip = layer_dimensions(state, shapes)
+        for name, sharding in shardings["params"].items():
+            axes.check(name, sharding)
+            if isinstance(sharding, NamedSharding):
+                besides[name] = axes.added_to(sharding, shapes[name], skip[name])
+    besides = with_views(besides, state, sharding_at)
     shapes = with_views(shapes, state, lambda _, index: shape_at(index))
     for key, slot in records["opt_state"].items():
         owner, beside, is_full_size = None, replicated, False
@@ -176,7 +218,7 @@ def all_shardings(
 
 
 def _is_as_saved(parameter: Record | None, sharding: NamedSharding) -> bool:
-    """Whether a parameter is cut as it was at the save. If it is not, its slots follow it."""
+    """Whether a parameter is sharded as it was when saved. If not, its slots follow it."""
 
     def axes(spec: Any) -> dict[int, list[Any]]:
         return {index: jax.tree.leaves(part) for index, part in enumerate(spec) if part}
@@ -185,7 +227,7 @@ def _is_as_saved(parameter: Record | None, sharding: NamedSharding) -> bool:
 
 
 def _check_sharding(name: str, record: Record, sharding: Sharding) -> None:
-    """Raises unless `sharding` can cut the array that `record` describes."""
+    """Raises unless `sharding` fits the array that `record` describes."""
     shape = record.abstract().shape
     try:
         if isinstance(sharding, NamedSharding) and len(sharding.spec) > len(shape):
