@@ -68,6 +68,7 @@ nav:
       - docs/resuming.md
       - docs/memory.md
       - docs/towers-and-wrappers.md
+      - docs/sharding.md
       - docs/tables.md
       - docs/notebooks.md
   - Use your optimizer or config:
