@@ -20,7 +20,10 @@ def read_model(
     `values` takes the name and the tensor of a weight, and returns the values to use instead.
     """
     if not isinstance(model, nn.Module):
-        raise MigrationError(f"model is a {type(model).__name__}. Pass the torch.nn.Module.")
+        raise MigrationError(
+            f"The model has the type {type(model).__name__}. Pass the torch.nn.Module. To read a "
+            "checkpoint from its files, use bridges.load."
+        )
     weights: dict[int, Weight] = {}
     factors: dict[int, float] = {}
     for prefix, module in _modules(model, ""):

@@ -89,8 +89,9 @@ def read_target(like: Any) -> Target:
         target = _target(params, buffers, set(named_leaves(running)), in_collections=False)
         return dataclasses.replace(target, layers={_dotted(path): m for path, m in modules})
     if not isinstance(like, Mapping):
+        given = f"the class {like.__name__}" if isinstance(like, type) else None
         raise Question(
-            f"The Flax model is a {type(like).__name__}.",
+            f"The Flax model is {given or f'a {type(like).__name__}'}.",
             "For {like}, pass an nnx.Module, or the variables that a Linen model's init returns.",
         )
     if "params" not in like:

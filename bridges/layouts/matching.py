@@ -115,6 +115,15 @@ def _is_stack(leaf: Leaf, weight: Weight) -> bool:
     return len(leaf.shape) == len(weight.shape) + 1 and extra.total() == 1 and 1 not in extra
 
 
+def _squeezer(weight: Weight, leaf: Leaf) -> str | None:
+    """The code of a conversion, for a vector or a 1-by-1 convolution that has axes of length 1."""
+    if leaf.shape == (weight.tensor.size,) and weight.tensor.size in weight.shape:
+        return "lambda w: w.reshape(-1)"
+    if leaf.name.endswith("kernel") and leaf.shape == weight.shape[1::-1]:
+        return "lambda w: w.reshape(w.shape[:2]).T" if set(weight.shape[2:]) == {1} else None
+    return None
+
+
 class _Fitter:
     """Fits each weight to its leaves or their pieces, and checks that no two weights overlap."""
 
@@ -180,6 +189,8 @@ class _Fitter:
             remedy = "Make the two layers agree, or give the axis of the layers as {layer_axis}."
         elif _is_stack(leaf, weight):
             remedy = _STACKS + " Keep that number in {rename}."
+        elif function := _squeezer(weight, leaf):
+            remedy = f"Make the two layers agree, or convert it with `{function}` in {{convert}}."
         elif math.prod(leaf.shape) == weight.tensor.size:  # A conversion only rearranges.
             remedy = "Make the two layers agree, or pass {convert}."
         raise Question(

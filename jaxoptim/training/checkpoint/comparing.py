@@ -1,4 +1,4 @@
-"""Checks a saved checkpoint against its run, without room for a second copy of the run."""
+"""Checks a saved checkpoint against its run, without memory for a second copy of the run."""
 
 from typing import Any
 
@@ -9,20 +9,20 @@ from jaxoptim.training.checkpoint.contents import contents_of
 from jaxoptim.training.checkpoint.folder import find_save, reporting
 from jaxoptim.training.checkpoint.manifest import read_manifest
 from jaxoptim.training.checkpoint.paths import Directory, as_folder
-from jaxoptim.training.checkpoint.stored_recipe import read_recipe
-from jaxoptim.training.run import Run, storable_recipe
+from jaxoptim.training.checkpoint.stored_recipe import read_recipe, recipe_to_save
+from jaxoptim.training.run import Run
 
 _BLOCK = 2**20
 
 
 def first_difference(directory: Directory, run: Run) -> str | None:
-    """What in the folder's latest save first differs from `run`, to the bit, or None."""
+    """The first part of the latest save that differs from `run` in any bit, or None."""
     fields, arrays = contents_of(run)
     folder, records = as_folder(directory), fields["leaves"]
     with reporting(f"Could not read {folder}"):
         path = folder / find_save(folder, None).name
         manifest = read_manifest(path)
-        if (manifest.step, read_recipe(path, manifest)) != (run.step, storable_recipe(run)):
+        if (manifest.step, read_recipe(path, manifest)) != (run.step, recipe_to_save(run)):
             return "the step or the recipe"
         if manifest.leaves != records:
             return "the list of arrays"

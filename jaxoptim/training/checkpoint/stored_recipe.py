@@ -9,16 +9,23 @@ from etils import epath
 
 from jaxoptim.core.data import Floats
 from jaxoptim.core.errors import ConfigError
-from jaxoptim.recipe.recipe import Recipe, parse_recipe, recipe_document
+from jaxoptim.recipe.recipe import Recipe, built_from, parse_recipe, recipe_document
 from jaxoptim.training.checkpoint.arrays import stored_data
 from jaxoptim.training.checkpoint.folder import reporting
 from jaxoptim.training.checkpoint.manifest import TABLES, Manifest
 from jaxoptim.training.run import Run, storable_recipe
 
 
+def recipe_to_save(run: Run, stacklevel: int = 3) -> Recipe | None:
+    """The run's recipe, or else the one that built its transformation, as after `Run.from_nnx`."""
+    if run.recipe is None and (built := built_from(run.tx)) is not None and built.is_whole:
+        return built.recipe
+    return storable_recipe(run, stacklevel + 1)
+
+
 def pack_recipe(run: Run) -> tuple[Any, dict[str, Any]]:
     """The run's recipe as JSON data, or None if it cannot be stored, and its tables by name."""
-    recipe, tables = storable_recipe(run, stacklevel=5), list[Floats]()
+    recipe, tables = recipe_to_save(run, stacklevel=5), list[Floats]()
     if recipe is None:
         return None, {}
     try:

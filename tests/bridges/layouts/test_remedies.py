@@ -118,3 +118,16 @@ def test_a_leaf_of_another_dtype_must_hold_the_values(value, narrow):
         placed(value, narrow)
     assert placed(value, value.dtype)[1] == value
     assert placed(value.dtype.type(5), narrow)[1] == 5
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "expected"),
+    [
+        ({"gamma": (1, 3, 1, 1)}, {"gamma": (3,)}, [0, 1, 2]),
+        ({"a.weight": (2, 2, 1, 1)}, {"a.kernel": (2, 2)}, [[0, 2], [1, 3]]),
+    ],
+)
+def test_the_suggested_function_removes_axes_of_length_1(theirs, ours, expected):
+    function = eval(str(refusal(theirs, ours)).split("`")[1])
+    params, _ = place(theirs, ours, convert={"*": function})
+    assert [leaf.tolist() for leaf in params.values()] == [expected]

@@ -143,6 +143,14 @@ def test_a_hand_built_transformation_continues_when_passed_again(tmp_path, name)
         restore(tmp_path)
 
 
+def test_the_recipe_that_built_the_transformation_is_saved(tmp_path):
+    run = Run.from_train_state(Run.start(small_params(), ADAM).train_state(None))
+    assert round_trip(tmp_path / "whole", run).recipe == ADAM
+    partly = ADAM.build(transforms={ADAM.groups[0].name: jaxoptim.sgd()})
+    with pytest.raises(ConfigError, match="has no recipe"):
+        round_trip(tmp_path / "partly", Run.start(small_params(), partly))
+
+
 def test_stages_without_state_may_come_and_go(tmp_path):
     def chain(*stages):
         return optax.chain(*stages, optax.trace(0.9), jaxoptim.adam(0.1))
