@@ -19,7 +19,7 @@ from jaxoptim.optimizers import optimizer
 from jaxoptim.optimizers.adam import sparse_adam
 from jaxoptim.optimizers.asgd import asgd
 from jaxoptim.optimizers.bert_adam import bert_adam
-from jaxoptim.optimizers.namesakes import (
+from jaxoptim.optimizers.optax_arguments import (
     adadelta,
     adafactor,
     adagrad,

@@ -50,7 +50,7 @@ class Exports(griffe.Extension):
         if pkg.name != "jaxoptim":
             return
         # `adamw = wrap(factory)` has the signature and the docstring of `factory`.
-        module = pkg["optimizers.namesakes"]
+        module = pkg["optimizers.optax_arguments"]
         for name, member in list(module.members.items()):
             if name in pkg.exports and isinstance(member, griffe.Attribute):
                 factory = member.value.arguments[0].canonical_path

@@ -136,8 +136,8 @@ def _values(
 
     leaves, wrong = own, differing(own)
     # Constant weights, such as a new norm's, agree without having been filled.
-    telling = {w for w in mapped if (x := w.tensor.read()).size and (x != x.flat[0]).any()}
-    in_the_run = differing(in_run) if wrong is None or (wrong and telling <= set(wrong)) else None
+    varied = {w for w in mapped if (x := w.tensor.read()).size and (x != x.flat[0]).any()}
+    in_the_run = differing(in_run) if wrong is None or (wrong and varied <= set(wrong)) else None
     if in_the_run is not None and (wrong is None or len(in_the_run) < len(wrong)):
         leaves, wrong = in_run, in_the_run
         notes.append("flax_model does not hold the run's weights, so a copy that does was checked.")

@@ -1,4 +1,4 @@
-"""timm's schedulers, live or from their state dicts. The loop tells them the epoch or update."""
+"""timm's schedulers, live or from their state dicts. The loop passes them the epoch or update."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Globs over parameter names: `*` also crosses dots, and a leading `!` excludes."""
+"""Globs over parameter names: `*` also matches dots, and a leading `!` excludes."""
 
 import fnmatch
 import re

@@ -1,4 +1,4 @@
-"""Where torch's axes lie in an array that is stored in another order."""
+"""The positions of torch's axes in an array that is stored in another order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
@@ -52,7 +52,7 @@ def resolve_axes(layout: Layout, tree: Tree) -> dict[str, Axes]:
         for name in matching([glob], ranks):
             if sorted(flat_axes(order)) != list(range(ranks[name])):
                 raise TreeError(
-                    f"layout gives {name!r} the axes {tuple(order)}, which are no permutation "
+                    f"layout gives {name!r} the axes {tuple(order)}, which are not a permutation "
                     f"of its {ranks[name]} axes."
                 )
             axes[name] = tuple(tuple(a) if isinstance(a, Sequence) else a for a in order)

@@ -12,7 +12,7 @@ from jaxoptim.core.globs import check_globs, matching
 from jaxoptim.core.names import Tree, is_masked, lineage, named_leaves, names_where, nearest_in
 
 Mask: TypeAlias = Any
-"""A glob or a list of them; a tree of bools, where one may stand for a subtree; or a function
+"""A glob or a list of them; a tree of bools, where one may cover a subtree; or a function
 from the parameters to either."""
 
 
@@ -56,7 +56,7 @@ def resolve_static(mask: Mask, tree: Tree, role: str) -> dict[str, bool]:
 def _as_flag(key: str, flag: Any, role: str) -> Any:
     if isinstance(flag, int | np.generic | np.ndarray | jax.Array) and jnp.ndim(flag) == 0:
         return flag.astype(bool) if isinstance(flag, jax.core.Tracer) else bool(flag)
-    raise TreeError(f"{role} must hold one bool a parameter, but has {flag!r:.60} at {key!r}.")
+    raise TreeError(f"{role} needs one bool per parameter, but has {flag!r:.60} at {key!r}.")
 
 
 def _check_keys(keys: Collection[str], tree: Tree, role: str) -> None:
@@ -65,6 +65,6 @@ def _check_keys(keys: Collection[str], tree: Tree, role: str) -> None:
     for key in keys:
         if key not in known and nearest_in(key, absent) is None:
             raise TreeError(
-                f"{role} names {key!r}, which is no parameter. "
+                f"{role} names {key!r}, which is not a parameter. "
                 f"{suggestion(key, sorted(known - {''}))}"
             )

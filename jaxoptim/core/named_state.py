@@ -5,7 +5,7 @@
     GuardState:scale                    what belongs to no one parameter
     ScaleByScheduleState:count@heads.*  the same inside a tower
 
-No key holds a place in a chain. Only where two stages would share a key does the second get "#2".
+No key contains a position in a chain. If two stages would share a key, the second gets "#2".
 """
 
 import collections
@@ -26,7 +26,7 @@ class Address(NamedTuple):
     """Where one leaf of a state is stored.
 
     Attributes:
-        keys: One key, or one a parameter. Then the towers may be cut otherwise at a restore.
+        keys: One key, or one for each parameter, so that a restore may use other towers.
         form: Whether the leaf is stored "whole", as "entries" of a vector, or as "copies".
         parameter: The parameter that a whole leaf belongs to, if any.
         is_clock: Whether it counts the updates for a schedule.

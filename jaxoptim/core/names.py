@@ -59,7 +59,7 @@ def with_leaves(tree: Tree, leaves: dict[str, Any]) -> Tree:
 
 
 def is_masked(node: Any) -> bool:
-    """Whether `node` stands for parameters that optax has hidden from this stage."""
+    """Whether `node` replaces parameters that optax has hidden from this stage."""
     return isinstance(node, optax.MaskedNode)
 
 

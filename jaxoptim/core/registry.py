@@ -219,7 +219,7 @@ class Registry:
 
 OPTIMIZERS = Registry(
     "optimizer",
-    # These options pick one of torch's implementations of the same arithmetic.
+    # These options select one of torch's implementations of the same arithmetic.
     ignored=("foreach", "fused", "capturable", "differentiable"),
     if_own=" If {} is your own, first import the module that registers it.",
     lr="learning_rate",

@@ -30,7 +30,7 @@ class Leaf(NamedTuple):
         slots: The slots by name. Write them with `store`.
         axes: The permutation for which `grad.transpose(axes)` has torch's layout. A tuple in it
             lists axes that torch holds as one.
-        active: Whether this step counts. `store` and `lift` heed it, so a rule need not.
+        active: Whether this step counts. `store` and `lift` apply it, so a rule may ignore it.
     """
 
     grad: jax.Array
@@ -42,7 +42,7 @@ class Leaf(NamedTuple):
     def store(self, slot: str, value: jax.Array) -> jax.Array:
         """Sets a slot, unless the parameter is inactive, and returns what the slot now holds.
 
-        Go on with the returned value. If later terms read the old slot instead, XLA's CPU back end
+        Then use the returned value. If later terms read the old slot instead, XLA's CPU back end
         cannot overwrite it in place, and copies it.
         """
         if slot not in self.slots:
@@ -146,8 +146,8 @@ class Rule(Hyperparameters, abc.ABC):
     """Whether a row whose dense gradient is all zeros counts as absent."""
 
     group_scalars: ClassVar[tuple[str, ...]] = ()
-    """The scalar slots, "step" among them if need be, that torch keeps for a whole group. They move
-    on at each update, also for a parameter that is inactive."""
+    """The scalar slots, "step" among them if need be, that torch keeps for a whole group. They
+    advance at each update, also for a parameter that is inactive."""
 
     weight_decay: NonNegative = 0.0
     decoupled_weight_decay: Flag = False
@@ -162,7 +162,7 @@ class Rule(Hyperparameters, abc.ABC):
             raise ConfigError(f"{kind.__name__}.slots should return {{slot: starting value}}.")
 
     def slots(self) -> Mapping[str, Any]:
-        """The full-size slots, with the value that each starts from."""
+        """The full-size slots, with their initial values."""
         return {}
 
     def wide_slots(self) -> Collection[str]:
@@ -173,7 +173,7 @@ class Rule(Hyperparameters, abc.ABC):
         return ()
 
     def scalar_slots(self) -> Mapping[str, float]:
-        """The slots that hold one number a parameter, with the value that each starts from."""
+        """The slots that hold one number per parameter, with their initial values."""
         return {}
 
     def local_slots(self, zeros: jax.Array, axes: Axes) -> Slots:
@@ -194,10 +194,10 @@ class Rule(Hyperparameters, abc.ABC):
 
     @abc.abstractmethod
     def step(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        """Stores the new slots and returns what to add to the parameter, weight decay aside."""
+        """Stores the new slots and returns the parameter's update, without weight decay."""
 
     def update(self, leaf: Leaf, k: Coefficients) -> jax.Array:
-        """`step`, with `maximize` and weight decay round it."""
+        """`step`, with `maximize` and weight decay around it."""
         if self.maximize:
             leaf = leaf._replace(grad=-leaf.grad)
         decays = not is_zero(self.weight_decay)

@@ -25,7 +25,7 @@ def hold_unless(proceed: Any, new: Tree, old: Tree) -> Tree:
 
 
 def hold_stock(moves: Callable[[str], Any], new: Tree, old: Tree) -> Tree:
-    """`hold_unless` for each leaf by its name, leaving jaxoptim's own states to themselves."""
+    """`hold_unless` for each leaf by its name, except inside jaxoptim's own states."""
     return _hold(moves, new, old, is_ours)
 
 

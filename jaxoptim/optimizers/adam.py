@@ -69,7 +69,7 @@ class Adam(Moments):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptaxAdam(Adam):
-    """With options that torch lacks. Its own name keeps its state from going back to torch."""
+    """Adam with options that torch lacks. It has its own name, so `to_torch` refuses its state."""
 
     name: ClassVar[str] = "optax_adam"
     eps_root: NonNegative
@@ -129,11 +129,11 @@ def adam(
         v ← β₂v + (1 − β₂)g²         c₂ = 1 − β₂ᵗ
         θ ← θ − η·(m/c₁) / (√(v/c₂) + ε)
 
-    With `amsgrad` the largest v so far stands for v; `optax.amsgrad` takes the largest v/c₂.
-    `optax.adam` has no weight decay, and loses digits of c₂ in float32 as β₂ nears 1.
+    With `amsgrad` the largest v so far replaces v; `optax.amsgrad` takes the largest v/c₂.
+    `optax.adam` has no weight decay, and loses digits of c₂ in float32 if β₂ is near 1.
 
     `eps_root` and `nesterov` are optax's. The first is added to v/c₂ under the root. With the
-    second, β₁m/(1 − β₁ᵗ⁺¹) + (1 − β₁)g/c₁ stands for m/c₁. torch has neither.
+    second, β₁m/(1 − β₁ᵗ⁺¹) + (1 − β₁)g/c₁ replaces m/c₁. torch has neither.
     """
     kind: Any = Adam
     if checked("Adam", "nesterov", nesterov, Flag) or not (eps_root is None or is_zero(eps_root)):
@@ -170,7 +170,7 @@ def adamw(
 
         θ ← (1 − ηλ)·θ − η·(m/c₁) / (√(v/c₂) + ε)
 
-    λ defaults to 1e-2, where `optax.adamw` has 1e-4. `mask` picks the parameters that decay.
+    λ defaults to 1e-2, where `optax.adamw` has 1e-4. `mask` selects the parameters that decay.
     """
     return adam(
         learning_rate,
@@ -196,12 +196,12 @@ def sparse_adam(
     *,
     maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`torch.optim.SparseAdam`: `adam` on the rows that have a gradient, leaving the others be.
+    """`torch.optim.SparseAdam`: `adam` on only the rows that have a gradient.
 
         θ ← θ − η·(√c₂/c₁)·m / (√v + ε)
 
     t counts the table's updates, not the row's. Gradients are `Rows`, or dense arrays, where a row
     of zeros counts as absent; only `Rows` can say that a row was looked up and got exactly zero.
-    optax has no namesake.
+    optax does not have this optimizer.
     """
     return lift(SparseAdam(learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, maximize=maximize))

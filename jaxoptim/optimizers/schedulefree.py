@@ -113,11 +113,11 @@ variant(
 def evaluation_params(state: Any, params: Tree) -> Tree:
     """The weights to evaluate and to publish under a schedule-free optimizer: `optimizer.eval()`.
 
-    Training goes on from `params`, so there is nothing to switch back. Parameters that another
+    Training continues from `params`, so there is nothing to switch back. Parameters that another
     optimizer trains, and frozen ones, are returned as they are.
 
     Args:
-        state: The optimizer's state, beneath any chain or wrapper.
+        state: The optimizer's state, inside any chain or wrapper.
         params: The parameters that are being trained.
     """
     nodes = [node for node in find_states(state, RuleState) if AdamWScheduleFree.name in node.slots]
@@ -128,7 +128,7 @@ def evaluation_params(state: Any, params: Tree) -> Tree:
         )
     slots, leaves = slots_by_name(nodes), named_leaves(params)
     if missing := sorted(slots.keys() - leaves.keys()):
-        raise TreeError(f"The parameters lack {listing(missing)}. Pass those that were trained.")
+        raise TreeError(f"params has no {listing(missing)}. Pass the trained parameters.")
     masters = {
         n: x for s in find_states(state, MasterState) for n, x in named_leaves(s.masters).items()
     }

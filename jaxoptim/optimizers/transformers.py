@@ -64,7 +64,7 @@ def _relative(warmup_init: bool, count: Any) -> Any:
 def _adafactor(learning_rate: Any, **fields: Any) -> TransformersAdafactor:
     if fields["relative_step"]:
         if learning_rate is not None:
-            complaint = "cannot go with relative steps. Pass relative_step=False, or no rate"
+            complaint = "cannot be used with relative steps. Pass relative_step=False, or no rate"
             raise FieldError("Adafactor", "learning_rate", complaint)
         learning_rate = partial(_relative, fields["warmup_init"])  # For `jaxoptim.metrics`.
     elif fields["warmup_init"]:

@@ -30,9 +30,9 @@ class Group(Data, kind="group"):
     Attributes:
         name: The tower's name, unique in its recipe.
         optimizer: The source's name for the optimizer, or None for frozen parameters.
-        arguments: What `jaxoptim.optimizer` takes, in the source's spelling, schedules included.
+        arguments: What `jaxoptim.optimizer` takes, with the source's names. It includes schedules.
         params: Globs over parameter names, or None for all that no other group claims.
-        source: The stack whose optimizer it is.
+        source: The package that the optimizer comes from.
         plateau: Settings for `reduce_on_plateau`, if a metric lowers the rate.
         within: Further lists of globs, each of which a parameter must match too.
         optional: Whether a glob of `params` may match nothing.

@@ -1,4 +1,4 @@
-"""A whole optimization set-up as plain data."""
+"""The optimizers, schedules and wrappers of a run, as plain data."""
 
 import dataclasses
 import json
@@ -36,7 +36,7 @@ _FORMAT = 1
 
 @dataclasses.dataclass(frozen=True)
 class Recipe(Data, kind="recipe"):
-    """An optimization set-up that is frozen, comparable, and goes to JSON and back.
+    """Optimizers, schedules and wrappers as immutable data, which can be compared and stored.
 
     Attributes:
         groups: The towers. Each parameter belongs to exactly one.
@@ -46,21 +46,21 @@ class Recipe(Data, kind="recipe"):
         adaptive_clip: Settings for adaptive gradient clipping, which applies after those two.
         loss_scale: How the loss is scaled, if it is. Non-finite steps are then skipped.
         skip_nonfinite: Whether a step with a non-finite gradient is skipped in any case.
-        hold_schedules: Whether a skipped step holds the schedules too. See `guard`.
+        hold_schedules: Whether the schedules also stop at a skipped step. See `guard`.
         master_weights: Whether half-precision parameters get float32 masters.
         compact: How `jaxoptim.compact` stores the slots, or None for float32. Half-precision
             parameters then get a remainder, and never a master.
         accumulation: How micro-batches are gathered into updates, if they are.
         average: Settings for `average_weights`, if an average of the parameters is kept.
         plateau: Settings for a `reduce_on_plateau` around all groups, which sees every call.
-        reset_on_rate_change: Whether all slots are wiped when the first group's rate changes.
+        reset_on_rate_change: Whether all slots are reset when the first group's rate changes.
         cuts: The leaves that hold several tensors, which the groups then see one by one. Each is
             a `per_layer` around all the rest, with the first outermost.
-        unclaimed: What to tell the user about a parameter that no group claims.
-        source: The stack whose config this was read from, if any.
+        unclaimed: The advice in the error for a parameter that no group claims.
+        source: The framework whose config this was read from, if any.
         total_steps: The number of calls of `update` in the whole run, if it is known.
         epochs: The number of epochs in the whole run, if the config gives that.
-        quirks: The source's oddities that this set-up meets, a sentence each.
+        quirks: One sentence for each quirk of the source that affects this recipe.
         loop: What the config says about the training loop, which `learn` reads. It does not count
             when recipes are compared.
     """
@@ -94,9 +94,7 @@ class Recipe(Data, kind="recipe"):
         if len(set(names)) < len(names):
             raise ConfigError(f"Each group needs a name of its own, but they are {names}.")
         if len(catch_all := [g.name for g in self.groups if g.params is None]) > 1:
-            raise ConfigError(
-                f"The groups {catch_all} all lack params. Only one may take the rest."
-            )
+            raise ConfigError(f"The groups {catch_all} have no params. Only one may take the rest.")
         if self.hold_schedules and self.accumulation and self.accumulation.schedule_clock == "call":
             raise ConfigError(CANNOT_HOLD)
 
@@ -109,7 +107,7 @@ class Recipe(Data, kind="recipe"):
         `compact` replaces the masters.
 
         Args:
-            transforms: Your own transformation for some groups, by name, in place of their
+            transforms: Your own transformation for some groups, by name, instead of their
                 optimizers.
         """
         own, names = transforms or {}, [group.name for group in self.groups]
@@ -155,8 +153,8 @@ class Recipe(Data, kind="recipe"):
     def rate(self, name: str, step: Any) -> Any:
         """The learning rate of the parameter called `name` after `step` calls of `update`.
 
-        Micro-batches count as calls. What depends on the run is not in it: cuts by a plateau, held
-        schedules, and windows of another length.
+        Micro-batches count as calls. It ignores what depends on the run: cuts by a plateau,
+        schedules that a skipped step stopped, and accumulation windows of another length.
         """
         return self.group_of(name).rate(self._clock(step))
 

@@ -69,7 +69,7 @@ class Lookup(NamedTuple):
 
 @dataclasses.dataclass
 class Tape:
-    """Records the lookups of some tables, and cuts the gradient's way to those tables.
+    """Records the lookups of some tables, and stops the gradient of those tables.
 
     Each lookup gets an offset of zeros added. The gradient of that offset is the gradient of the
     rows. The offsets' shapes come from an earlier trace, which has none.

@@ -132,7 +132,7 @@ def step_with_rows(
             return False
         return True
 
-    # A stock optax chain could take the indices for gradients without an error.
+    # A plain optax chain could treat the indices as gradients without an error.
     is_ours = isinstance(getattr(tx.update, "__self__", None), Stage)
     sparse = list(rows) if is_ours else []
     if sparse and not accepts(sparse):
@@ -140,7 +140,7 @@ def step_with_rows(
     result = advance(sparse)
     if refused := [name for name in rows if name not in sparse]:
         warnings.warn(
-            f"The optimizer of {listing(refused)} takes no Rows, so each step passes over the "
+            f"The optimizer of {listing(refused)} takes no Rows, so each step reads the "
             "whole table. Use jaxoptim's sparse_adam, or its sgd, adagrad or RowWiseAdagrad "
             "without weight decay. Or use nnx.Embed, which is dense.",
             stacklevel=2,

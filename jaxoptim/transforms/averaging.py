@@ -30,8 +30,8 @@ def average_weights(
         θ̄ ← θ̄ + (1 − decay)·(θ − θ̄)
 
     `averaged_params` reads θ̄, which is at least float32. The updates are those of `tx`, whereas
-    `optax.ema` averages the updates. A call that an `accumulate` inside only gathers is no update.
-    A step that a `guard` inside skips is one, as in a torch loop.
+    `optax.ema` averages the updates. If `tx` accumulates, only the call that ends a window counts
+    as an update. A step that a `guard` in `tx` skips does count, as in a torch loop.
 
     Args:
         tx: Any optax transformation.
@@ -181,7 +181,7 @@ def _asgd_averages(state: Any, params: Tree) -> dict[str, jax.Array]:
 
 
 def averaged_params(state: Any, params: Tree) -> Tree:
-    """`params` with the running average of `average_weights`, or else of ASGD, in their place.
+    """The running average of `average_weights`, or else of ASGD, as a tree like `params`.
 
     A parameter that is frozen, or that has given no sample yet, stays as it is.
     """

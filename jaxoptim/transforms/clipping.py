@@ -32,7 +32,7 @@ def clip_grad_norm(
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.nn.utils.clip_grad_norm_`: g ← g·min(1, max_norm/(‖g‖ + 1e-6)).
 
-    `optax.clip_by_global_norm` lacks the 1e-6, and sums half-precision squares as they are.
+    `optax.clip_by_global_norm` does not add the 1e-6, and sums squares in half precision.
 
     Args:
         max_norm: The bound on the norm of all gradients together.
@@ -64,7 +64,7 @@ def shrink(gradients: Gradients, norm: jax.Array, max_norm: Scalar) -> Gradients
 
 
 def clamp(gradients: Gradients, limit: Scalar) -> Gradients:
-    """The gradients with each entry held within ±limit."""
+    """The gradients with each entry clamped to ±limit."""
     for name, gradient in gradients.items():
         if jnp.iscomplexobj(gradient.values):
             raise TreeError(f"{name!r} is complex and cannot be clamped. Clip by the norm.")

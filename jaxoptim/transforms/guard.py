@@ -63,8 +63,8 @@ def guard(
         loss_scale: A constant, "dynamic" or a `LossScale`. Differentiate `scale_loss(loss, state)`.
         skip_nonfinite: Whether to skip a step whose gradient norm is infinite or NaN.
         mask: The parameters to measure and clip, if some are frozen by other means than `frozen()`.
-        hold_schedules: Whether a skipped step also holds the guard's schedules and all inside it,
-            as accelerate and the Hugging Face Trainer do. By default they move on, as in a torch
+        hold_schedules: Whether the schedules of the guard and of `tx` stop at a skipped step,
+            as in accelerate and the Hugging Face Trainer. By default they advance, as in a torch
             loop that always calls `scheduler.step()`.
     """
     scaling = _as_loss_scale(loss_scale)

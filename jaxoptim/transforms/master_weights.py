@@ -16,10 +16,10 @@ from jaxoptim.core.state import check_kind, frozen_names
 
 
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Has `tx` train float32 copies of the bfloat16 and float16 parameters.
+    """Makes `tx` train float32 copies of the bfloat16 and float16 parameters.
 
     Each parameter is its master, rounded, so updates too small for half precision still add up.
-    Where something else has changed a parameter, its master follows. Updates are float32.
+    If other code changes a parameter, its master gets the new value. Updates are float32.
     """
     return Masters(stage_of(tx)).as_optax()
 

@@ -1,4 +1,4 @@
-"""Reads what people log out of an optimizer's state."""
+"""Reads the values for a log from an optimizer's state."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from jaxoptim.transforms.guard import GuardState
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
-    """The figures of the last update, from any optax state. It works under jit, and does not sync.
+    """The metrics of the last update, from any optax state. It works under jit, and does not sync.
 
     Returns:
         "learning_rate/<tower>" for each tower with one of jaxoptim's optimizers, or just

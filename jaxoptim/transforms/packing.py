@@ -25,10 +25,10 @@ def packed(
     those of each parameter, and a checkpoint is the same with and without packing.
 
     Args:
-        tx: Any transformation. jaxoptim's optimizers in it are packed, beneath any wrapper, but
-            for Adafactor and L-BFGS.
+        tx: Any transformation. jaxoptim's optimizers in it are packed, inside any wrapper,
+            except Adafactor and L-BFGS.
         max_size: The most values that a packed parameter may have. Packing copies parameters and
-            gradients at each step, which does not pay for large ones.
+            gradients at each step, which costs too much for large ones.
     """
     return _Packer(stage_of(tx), checked("packed", "max_size", max_size, PositiveCount)).as_optax()
 
@@ -67,4 +67,4 @@ class _Packer(Wrapper):
     def around(
         self, method: Method, grads: Tree, state: Any, params: Tree, /, **extra: Any
     ) -> tuple[Tree, Any]:
-        return method(grads, state, params, **extra)  # The state tells each optimizer.
+        return method(grads, state, params, **extra)  # The stacks are in the state.

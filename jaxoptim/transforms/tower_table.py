@@ -17,7 +17,7 @@ from jaxoptim.transforms.towers import observer
 def print_towers(tx: optax.GradientTransformation, params: Tree) -> None:
     """Prints each parameter under its tower, with its shape and optimizer.
 
-    `tx` may hold `towers` beneath any chain or wrapper. Nothing is allocated.
+    `tx` may have `towers` inside any chain or wrapper. Nothing is allocated.
     """
     paths: dict[str, list[str]] = collections.defaultdict(list)
     token = observer.set(lambda name, tower: paths[name].append(tower))

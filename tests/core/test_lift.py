@@ -61,7 +61,7 @@ def test_bad_settings(make, message):
         (jaxoptim.muon(), jnp.ones((2, 2), complex), "complex"),
         (jaxoptim.adafactor(), jnp.ones(2, complex), "complex"),
         (jaxoptim.sparse_adam(), jnp.ones(2, complex), "complex"),
-        (jaxoptim.adafactor(layout={"odd": (0, 0)}), jnp.ones((2, 2)), "no permutation"),
+        (jaxoptim.adafactor(layout={"odd": (0, 0)}), jnp.ones((2, 2)), "not a permutation"),
     ],
 )
 def test_a_parameter_that_cannot_be_trained_is_named(tx, leaf, message):

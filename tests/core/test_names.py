@@ -80,7 +80,7 @@ def test_a_callable_tree_is_a_mask_and_not_a_function():
         ("*.kernal", r"matches no parameter. Did you mean '\*.kernel'"),
         ({"enc": True}, "no entry for 'head.kernel'"),
         ({"enc": True, "haed": True}, "Did you mean 'head'"),
-        ({"enc": True, "head": jnp.ones(2, bool)}, "one bool a parameter"),
+        ({"enc": True, "head": jnp.ones(2, bool)}, "one bool per parameter"),
     ],
 )
 def test_a_bad_mask_fails_at_init(mask, message):

@@ -1,4 +1,4 @@
-"""Stock optax stages beneath jaxoptim's wrappers."""
+"""Plain optax stages inside jaxoptim's wrappers."""
 
 import chex
 import jax

@@ -1,4 +1,4 @@
-"""A valid config of each stack, and of each form that a stack has, with the facts that it needs."""
+"""A valid config of each source in each of its forms, with the facts that it needs."""
 
 _RAMP = {"initial_learning_rate": 0, "end_learning_rate": 0.01, "total_iters": 10}
 _COSINE = {"initial_learning_rate": 0.01, "end_learning_rate": 0.001, "total_iters": 90}

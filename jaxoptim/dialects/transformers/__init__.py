@@ -42,7 +42,7 @@ def translate(
         total_steps: The micro-batches in the run. It replaces the config's number of epochs, but
             not its `max_steps`.
         model: An nnx or torch model, whose LayerNorms are exempt from decay whatever their names.
-        norms: Globs for the parameters of the LayerNorms, in place of `model`.
+        norms: Globs for the parameters of the LayerNorms, instead of `model`.
     """
     arguments, quirks = read_arguments(config), list[str]()
     length = Length(

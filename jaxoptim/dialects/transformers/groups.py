@@ -31,7 +31,7 @@ _OPTIMIZERS = {
     "adagrad": ("torch", "Adagrad"),
     "rmsprop": ("torch", "RMSprop"),
 }
-# Some versions of Python pickle the name of an enum's member in place of its value.
+# Some versions of Python pickle the name of an enum's member instead of its value.
 _MEMBERS = {"adamw_bnb": "adamw_bnb_8bit", "paged_adamw": "paged_adamw_32bit"}
 _MEMBERS |= {"lion": "lion_32bit", "paged_lion": "paged_lion_32bit"}
 _LOW_PRECISION = re.compile(r".*([48]bit|fp8|anyprecision)")

@@ -73,7 +73,7 @@ variant(
         b ← μb + (1 − dampening)·g, but b ← g at the first step
         θ ← (1 − ηλ)·θ − η·b, or with g + μb for b under `nesterov`
 
-    `caution` acts on the last term, and only with momentum. optax has no namesake.
+    `caution` acts on the last term, and only with momentum. optax does not have this optimizer.
     """,
     {
         "lr": 1e-3,

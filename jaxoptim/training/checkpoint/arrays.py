@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 
 from jaxoptim.training.checkpoint.leaves import Record, Sections
 
-_MOST_PARTS = 16  # Orbax parses all of its metadata for each.
+_MOST_PARTS = 16  # Orbax parses all of its metadata again for each part.
 _SMALLEST_PART = 2**25
 
 
@@ -63,7 +63,7 @@ def _check_stored(name: str, record: Record, stored: Any) -> None:
 
 
 def _parts(records: Sections) -> Iterator[Sections]:
-    """`records` in parts, because the host holds two copies of what is read at once."""
+    """Splits `records` into parts, because a read needs two copies of its arrays on the host."""
     total = sum(record.nbytes for named in records.values() for record in named.values())
     part: dict[str, dict[str, Record]] = {}
     size = 0

@@ -29,7 +29,7 @@ from jaxoptim.training.run import Run, recipe_and_tx
 class Checkpoints:
     """A folder of saves that are written in the background, of which the last few are kept.
 
-    Use it in a `with` block, whose end waits for the last save. With several processes, all of
+    Use it in a `with` block, which waits for the last save. With several processes, all of
     them create it and call `save`, `restore` and `preempted` at the same steps.
 
     Args:
@@ -57,7 +57,7 @@ class Checkpoints:
     @property
     def steps(self) -> list[int]:
         """The steps of the finished saves, in rising order."""
-        with reporting(f"Could not look at {self.directory}"):
+        with reporting(f"Could not read {self.directory}"):
             return sorted({save.step for save in finished_saves(self.directory)})
 
     def save(self, run: Run, *, position: Mapping[str, Any] | None = None) -> None:
@@ -67,7 +67,7 @@ class Checkpoints:
 
         Args:
             run: What to save.
-            position: Where your loop stands, such as its place in the data, as plain JSON data.
+            position: Your loop's own state, such as its position in the data, as plain JSON data.
 
         Raises:
             jaxoptim.CheckpointError: If this save cannot start, or the previous one has failed.
@@ -84,7 +84,7 @@ class Checkpoints:
         self._under_way.add_done_callback(_log_failure)
 
     def wait(self) -> None:
-        """Waits for the save that is under way. Raises a `CheckpointError` if it has failed."""
+        """Waits for the save that is in progress. Raises a `CheckpointError` if it has failed."""
         if self._under_way is not None:
             error = self._under_way.exception()
             self._under_way = None
@@ -128,12 +128,12 @@ class Checkpoints:
             self._preemption.close()
 
     def _check_folder(self) -> None:
-        """Raises now what would otherwise come up only at the first save."""
+        """Checks the folder now, so that an error does not wait for the first save."""
         hosts = Hosts()
-        with hosts.together(), reporting(f"Could not look at {self.directory}"):
+        with hosts.together(), reporting(f"Could not read {self.directory}"):
             if not (has_saves := holds_checkpoint(self.directory)):
                 paths.check_can_create(self.directory)
-            # Otherwise some processes would resume, and wait for the others that start afresh.
+            # Otherwise some processes would resume, and wait for others that start at step 0.
             if len(set(hosts.share(has_saves))) > 1:
                 raise not_shared(self.directory)
 
@@ -142,8 +142,8 @@ class Checkpoints:
         if saves and saves[-1].step > step:
             warnings.warn(
                 f"{self.directory} was last saved at step {saves[-1].step}, and this run is only "
-                f"at step {step}. Its saves now count as the latest, and will displace the others. "
-                "To go on from those, call restore() first.",
+                f"at step {step}. Its saves now count as the latest, and will replace the others. "
+                "To continue from those, call restore() first.",
                 stacklevel=1,
             )
 

@@ -1,4 +1,4 @@
-"""Checksums of a checkpoint's files, as Orbax keeps none. The processes divide the work."""
+"""Checksums of a checkpoint's files, which Orbax does not keep. The processes divide the work."""
 
 import re
 import zlib
@@ -16,7 +16,7 @@ _WRITER = re.compile(r"ocdbt\.process_(\d+)/")
 
 
 def seal(folder: epath.Path, names: Sequence[str]) -> dict[str, Fingerprint]:
-    """Forces the files `names` to the disk, and gives their fingerprints."""
+    """Flushes the files `names` to the disk, and returns their fingerprints."""
     paths = {folder / name for name in names}
     for path in paths | {path.parent for path in paths}:
         sync(path)

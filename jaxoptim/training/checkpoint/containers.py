@@ -34,12 +34,12 @@ _SPEC = "@spec"
 
 
 def is_leaf(node: Any) -> bool:
-    """Whether `node` is no container."""
+    """Whether `node` is not a container."""
     return jax.tree_util.all_leaves([node])
 
 
 def describe(node: Tree) -> Any:
-    """The containers of a tree. One of a class unknown here is described as a dict."""
+    """The containers of a tree. A container of an unknown class is described as a dict."""
     kind = _KINDS.get(type(node))
     if node is None or is_leaf(node):
         return None if node is None else _LEAF
@@ -110,7 +110,7 @@ def _decoded(entry: Any) -> Any:
 
 
 def _class_name(cls: type) -> str:
-    """Flax moves its classes between modules, so they go by their public names."""
+    """Flax moves its classes between modules, so their public names are stored."""
     if getattr(nnx, cls.__name__, None) is cls:
         return f"nnx.{cls.__name__}"
     return f"{cls.__module__}.{cls.__qualname__}"

@@ -1,4 +1,4 @@
-"""A `Run` taken apart for a save."""
+"""Splits a `Run` into the parts that a save writes."""
 
 import json
 import operator

@@ -1,11 +1,11 @@
-"""The saves in a checkpoint folder: which there are, which are finished, and which may go.
+"""Lists, names and removes the saves in a checkpoint folder.
 
     save-000007-step-1200-3fa9c1d2/    finished: Orbax has written its commit file there
-    save-000008-step-1300-b04e77a5/    under way or killed, so it counts for nothing
+    save-000008-step-1300-b04e77a5/    in progress or killed, so it is ignored
     jaxoptim.json, arrays-4/           format 1 had one save, at the top. It counts as number 0
 
-Saves are ordered by their number and not by their step, so no save ever writes where another
-is. The random end of the name keeps two jobs apart, and marks the folder as ours.
+Saves are ordered by their number and not by their step, so no save ever overwrites another. The
+random end of the name separates the saves of two jobs, and marks the folder as jaxoptim's.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _WRITTEN_BY_ORBAX = re.compile(
 
 
 class Save(NamedTuple):
-    """One save. Its `name` is that of its subfolder, or "" if it lies at the top."""
+    """One save. Its `name` is that of its subfolder, or "" if it is at the top."""
 
     number: int
     name: str
@@ -84,7 +84,7 @@ def find_save(folder: epath.Path, step: int | None) -> Save:
 def check_writable(directory: Directory, overwrite: bool) -> None:
     """Raises if `save` would refuse `directory`, on a disk or under gs://. Nothing is changed."""
     folder = as_folder(directory)
-    with reporting(f"Could not look at {folder}"):
+    with reporting(f"Could not read {folder}"):
         paths.check_can_create(folder)
         if holds_checkpoint(folder):
             if not overwrite:
@@ -94,7 +94,7 @@ def check_writable(directory: Directory, overwrite: bool) -> None:
                 )
         elif others := [name for name in paths.names_in(folder) if not _SAVE.fullmatch(name)]:
             raise CheckpointError(
-                f"{folder} is no jaxoptim checkpoint, and holds {listing(others)}. It is never "
+                f"{folder} is not a jaxoptim checkpoint, and holds {listing(others)}. It is never "
                 "replaced: choose a new or empty folder."
             )
 
@@ -103,7 +103,7 @@ def check_writable(directory: Directory, overwrite: bool) -> None:
 def new_save(folder: epath.Path, step: int, is_locked: bool) -> Iterator[str]:
     """A name for the next save. If the block fails before the commit, its files are removed."""
     earlier = _numbered(paths.names_in(folder))
-    if is_locked:  # No other save is under way, and what killed ones left may fill the disk.
+    if is_locked:  # No other save is in progress, and killed saves may have filled the disk.
         _remove_all(folder, [save for save in earlier if not _is_finished(folder / save.name)])
     number = 1 + max((save.number for save in earlier), default=0)
     name = f"save-{number:06}-step-{step}-{secrets.token_hex(4)}"
@@ -127,7 +127,7 @@ def remove_old_saves(folder: epath.Path, keep: int | None) -> None:
 
 @contextlib.contextmanager
 def reporting(failure: str, way_out: str = "Check the path and the permissions.") -> Iterator[None]:
-    """Turns the many errors of disks, buckets, TensorStore and Orbax into ours."""
+    """Converts the errors of disks, buckets, TensorStore and Orbax to `CheckpointError`."""
     try:
         yield
     except (JaxoptimError, Warning):
@@ -164,9 +164,9 @@ def _remove(folder: epath.Path, name: str) -> None:
     """Deletes what a save wrote. A file that someone has put beside it stays."""
     path = folder / name
     arrays = path if name else path / read_manifest(path).arrays
-    if os.path.islink(arrays):  # Someone has linked in a save that lives elsewhere.
+    if os.path.islink(arrays):  # Someone has linked in a save that is stored elsewhere.
         return
-    (arrays / COMMIT_FILE).unlink(missing_ok=True)  # From here on it counts for nothing.
+    (arrays / COMMIT_FILE).unlink(missing_ok=True)  # From now on the save is ignored.
     with contextlib.suppress(FileNotFoundError):
         paths.sync(arrays)
     for entry in filter(_WRITTEN_BY_ORBAX.fullmatch, paths.names_in(arrays)):

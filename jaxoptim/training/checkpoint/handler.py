@@ -65,8 +65,8 @@ class RunSave(ocp.args.CheckpointArgs):
     """What to save.
 
     Attributes:
-        contents: Takes the run apart. A manager calls it only at the steps that it saves.
-        in_background: Whether the caller goes on, and may change the arrays, during the save.
+        contents: Returns what to write. A manager calls it only at the steps that it saves.
+        in_background: Whether the caller continues during the save, and may change the arrays.
         hosts: The processes, if the caller has already begun to talk with them.
     """
 

@@ -20,7 +20,7 @@ class Hosts:
     """The processes that take part in one save or restore. All must create theirs in one order.
 
     Messages go through the service of `jax.distributed` and not through the devices, so a
-    background thread may send them while training goes on.
+    background thread may send them while training continues.
 
     Attributes:
         index: This process's number.

@@ -68,7 +68,7 @@ class Record(pydantic.BaseModel, frozen=True):
         return np.frombuffer(data, jnp.dtype(self.dtype)).reshape(self.shape)
 
     def unpack(self, data: Any, sharding: Sharding | None) -> Any:
-        """The leaf that `pack` took apart. Without a sharding it is committed to no device."""
+        """The inverse of `pack`. Without a sharding it is committed to no device."""
         if self.origin == "python":
             return data.item()
         if not self.fits_jax:  # It was a NumPy array, and stays one so that it loses no bits.
@@ -92,7 +92,7 @@ def pack(name: str, leaf: Any, inline_scalar: bool) -> tuple[Record, Any]:
     if isinstance(leaf, jax.Array):
         if leaf.is_deleted():
             raise TreeError(
-                f"{name!r} was donated to a step, so this Run is used up. Save the state that the "
+                f"{name!r} was donated to a step, so this Run is invalid. Save the state that the "
                 "step returned: see Run.from_nnx and Run.from_train_state."
             )
         fields = _placement(leaf.sharding)

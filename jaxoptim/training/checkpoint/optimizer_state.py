@@ -1,4 +1,4 @@
-"""An optimizer's state as arrays by key, and back into the state of any optimizer that fits."""
+"""Converts an optimizer's state to arrays by key, and those to any state that fits them."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -154,7 +154,7 @@ class StatePlan:
         unused = [k for k, r in self._records.items() if k not in needed and not r.clock]
         causes = []
         if missing:
-            causes.append(f"it needs {listing(missing)}, which the checkpoint lacks")
+            causes.append(f"it needs {listing(missing)}, which the checkpoint does not have")
         if unused:
             causes.append(f"it does not use {listing(unused)}")
         if causes:

@@ -95,7 +95,7 @@ def check_can_create(folder: epath.Path) -> None:
         with contextlib.suppress(OSError):  # An account may have access to the folder alone.
             if not epath.Path(bucket).exists():
                 raise CheckpointError(
-                    f"The bucket {bucket} does not exist, or is closed to this account. Check its "
+                    f"The bucket {bucket} does not exist, or this account has no access. Check its "
                     "name and your credentials."
                 )
     else:
@@ -116,7 +116,7 @@ def remove_if_empty(folder: epath.Path) -> None:
 
 
 def sync(path: epath.Path) -> None:
-    """Forces a file or a folder's entries to the disk, so that they survive a loss of power."""
+    """Flushes a file or a folder's entries to the disk, so that they survive a loss of power."""
     if _has_descriptors(path):
         with _descriptor(path) as descriptor:
             os.fsync(descriptor)

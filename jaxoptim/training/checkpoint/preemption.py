@@ -14,7 +14,7 @@ _calls = itertools.count()
 
 
 class Preemption:
-    """Tells all processes at the same call that one of them has received SIGTERM."""
+    """Reports to all processes at the same call that one of them has received SIGTERM."""
 
     def __init__(self) -> None:
         self._is_reached = False
@@ -33,7 +33,7 @@ class Preemption:
         return self._is_reached
 
     def close(self) -> None:
-        """Gives SIGTERM its old meaning back. One that nobody has asked about takes effect now."""
+        """Restores the old handler of SIGTERM. A signal that was not yet reported takes effect."""
         handler, self._replaced_handler = self._replaced_handler, None
         if handler is not None:
             signal.signal(signal.SIGTERM, handler)
@@ -41,7 +41,7 @@ class Preemption:
                 signal.raise_signal(signal.SIGTERM)
 
     def _listen(self) -> None:
-        """Starts at the first question, so that SIGTERM still ends a program that never asks."""
+        """Starts at the first check, so that SIGTERM still ends a program that never checks."""
         if self._replaced_handler is None and threading.current_thread() is threading.main_thread():
             self._replaced_handler = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
 

@@ -48,18 +48,18 @@ def restore(
     Args:
         directory: The checkpoint's folder, on a disk or under gs://. Of a folder that
             `Checkpoints` wrote, the latest save is opened.
-        tx: The transformation, for a run that was saved without a recipe. It may also stand in for
-            a saved recipe, which the run then loses, or be a new `Recipe`. State is matched by
+        tx: The transformation, for a run that was saved without a recipe. It may also be a new
+            `Recipe`. Any other `tx` replaces a saved recipe, which is dropped. State is matched by
             name, so rates and stages without state may differ from the saved ones.
         like: An NNX module, Linen variables or a tree of parameters, real or abstract, with the
             saved names and shapes. The run takes its containers and shardings, but not its dtypes.
-        shardings: A tree of `Sharding`s by name, where one may stand for a subtree or for all; or
-            a `Mesh`, on which each array is cut as it was when saved. A slot gets its own saved
-            sharding, unless its parameter is now cut another way: then it follows the parameter.
-            By default, all goes to the default device, or to the mesh of a `shard_state` in `tx`.
+        shardings: A tree of `Sharding`s by name, where one may cover a subtree or all leaves; or
+            a `Mesh`, on which each array is sharded as it was saved. A slot gets its own saved
+            sharding, but it follows its parameter if that is now sharded differently.
+            The default is the mesh of a `shard_state` in `tx`, or else the default device.
 
     Raises:
-        jaxoptim.CheckpointError: If the folder is foreign, damaged or of a newer format.
+        jaxoptim.CheckpointError: If the folder is not jaxoptim's, is damaged, or is too new.
         jaxoptim.TreeError: If `tx`, `like` or `shardings` does not fit the checkpoint.
     """
     given = None if tx is None else recipe_and_tx(tx)
@@ -177,9 +177,9 @@ def _optimizer(
     folder: epath.Path, manifest: Manifest, given: _Optimizer | None, notes: list[str]
 ) -> _Optimizer:
     if given is not None:
-        # The saved recipe goes, or a later save would bring the old settings back.
+        # Drop the saved recipe, or a later save would bring the old settings back.
         if manifest.recipe is not None and given[0] is None:
-            notes.append("tx= stands in for the saved recipe, so this run has none.")
+            notes.append("tx= replaces the saved recipe, so this run has none.")
         return given
     if (recipe := read_recipe(folder, manifest)) is None:
         raise ConfigError(

@@ -40,7 +40,7 @@ def save(directory: Directory, run: Run, *, overwrite: bool = False) -> None:
         overwrite: Whether to replace the saves in the folder. No other file is ever removed.
 
     Raises:
-        jaxoptim.CheckpointError: If the folder is taken or cannot be written.
+        jaxoptim.CheckpointError: If the folder is in use or cannot be written.
     """
     folder = as_folder(directory)
     start_save(
@@ -60,7 +60,7 @@ def start_save(
     keep: int | None,
     in_background: bool,
 ) -> futures.Future[None]:
-    """Starts a save, and returns its end.
+    """Starts a save, and returns a future for its end.
 
     Args:
         folder: Where the save gets its subfolder.

@@ -1,4 +1,4 @@
-"""What a checkpoint's keys call each stage, whatever the class of its state is called.
+"""The name of each stage in a checkpoint's keys. It does not depend on the name of a class.
 
 Stored checkpoints depend on every name here. Never change one, and never add a row for a class
 that a release has already saved without one.
@@ -74,7 +74,7 @@ _NAMES = _OURS | {
 
 
 def stored_name(cls: Any) -> str:
-    """The name of a stage in format 2. One that is not listed here goes by its fields."""
+    """The name of a stage in format 2. An unlisted stage is named after its fields."""
     if cls in _NAMES:
         return _NAMES[cls][0]
     is_tuple = hasattr(cls, "_fields")

@@ -105,7 +105,7 @@ def test_a_recipe_shows_the_relative_rate(optimization, warmup_init):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (dict(lr=0.1), "lr cannot go with relative steps"),
+        (dict(lr=0.1), "lr cannot be used with relative steps"),
         (dict(relative_step=False), "lr should be"),
         (MANUAL | dict(warmup_init=True), "warmup_init needs relative_step"),
         (dict(beta1=1.0), "beta1"),

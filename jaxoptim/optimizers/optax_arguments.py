@@ -85,7 +85,7 @@ class _CallError(ConfigError, TypeError):
     """It is a `TypeError` too, as for any call that does not fit its function."""
 
 
-def _namesake(factory: Callable[_P, _T]) -> Callable[_P, _T]:
+def _optax_compatible(factory: Callable[_P, _T]) -> Callable[_P, _T]:
     name, signature = factory.__name__, inspect.signature(factory)
     package = "optax" if hasattr(optax, name) else "optax.contrib"
     theirs = inspect.signature(getattr(optax if package == "optax" else optax.contrib, name))
@@ -146,20 +146,20 @@ def _is_neutral(name: str, key: str, value: Any) -> bool:
     return not is_array and value in neutral
 
 
-adadelta = _namesake(optimizers.adadelta.adadelta)
-adafactor = _namesake(optimizers.adafactor.adafactor)
-adagrad = _namesake(optimizers.adagrad.adagrad)
-adam = _namesake(optimizers.adam.adam)
-adamax = _namesake(optimizers.adamax.adamax)
-adamw = _namesake(optimizers.adam.adamw)
-lamb = _namesake(optimizers.lamb.lamb)
-lbfgs = _namesake(optimizers.lbfgs.lbfgs)
-lion = _namesake(optimizers.lion.lion)
-lookahead = _namesake(_lookahead.lookahead)
-muon = _namesake(optimizers.muon.muon)
-nadam = _namesake(optimizers.nadam.nadam)
-radam = _namesake(optimizers.radam.radam)
-reduce_on_plateau = _namesake(_plateau.reduce_on_plateau)
-rmsprop = _namesake(optimizers.rmsprop.rmsprop)
-rprop = _namesake(optimizers.rprop.rprop)
-sgd = _namesake(optimizers.sgd.sgd)
+adadelta = _optax_compatible(optimizers.adadelta.adadelta)
+adafactor = _optax_compatible(optimizers.adafactor.adafactor)
+adagrad = _optax_compatible(optimizers.adagrad.adagrad)
+adam = _optax_compatible(optimizers.adam.adam)
+adamax = _optax_compatible(optimizers.adamax.adamax)
+adamw = _optax_compatible(optimizers.adam.adamw)
+lamb = _optax_compatible(optimizers.lamb.lamb)
+lbfgs = _optax_compatible(optimizers.lbfgs.lbfgs)
+lion = _optax_compatible(optimizers.lion.lion)
+lookahead = _optax_compatible(_lookahead.lookahead)
+muon = _optax_compatible(optimizers.muon.muon)
+nadam = _optax_compatible(optimizers.nadam.nadam)
+radam = _optax_compatible(optimizers.radam.radam)
+reduce_on_plateau = _optax_compatible(_plateau.reduce_on_plateau)
+rmsprop = _optax_compatible(optimizers.rmsprop.rmsprop)
+rprop = _optax_compatible(optimizers.rprop.rprop)
+sgd = _optax_compatible(optimizers.sgd.sgd)
