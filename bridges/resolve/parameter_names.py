@@ -15,7 +15,8 @@ from bridges.resolve.layer_decay import by_layer
 from bridges.resolve.model import Model
 from bridges.resolve.naming import Grouped, Naming, flattened
 from bridges.resolve.options import Options
-from bridges.sources.torch_optimizer import TorchOptimizer, largest_shape
+from bridges.sources.slot_forms import largest_shape
+from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core.errors import MigrationError, listing, suggestion
 from jaxoptim.core.globs import matching
 

@@ -16,8 +16,8 @@ from bridges.description.tensors import Tensor, as_tensor, plain
 from bridges.description.weights import Weight
 from bridges.readers.saved_values import FLOATS, check_values
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source, StateStructure, Unwrapped, Wrapper, steps_as
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.transforms.loss_scale import LossScale

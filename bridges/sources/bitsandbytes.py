@@ -8,8 +8,8 @@ from bridges.description.quantized import dequantized
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import as_tensor, plain
 from bridges.sources.equivalent import Equivalent
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import OPTIMIZERS
 

@@ -13,8 +13,9 @@ from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import Shape, is_tensor, plain, to_numpy
 from bridges.sources.cerebras_schedulers import SCHEDULERS
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count, TorchOptimizer
+from bridges.sources.torch_optimizer import TorchOptimizer
 from bridges.sources.torchrec import ROW_WISE_ADAGRAD
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS

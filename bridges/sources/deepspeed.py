@@ -12,8 +12,9 @@ from bridges.description.weights import Weight
 from bridges.schedulers import NoClosedFormError, SchedulerFamily
 from bridges.schedulers.closed_forms import GivenSchedule
 from bridges.sources.equivalent import Equivalent
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import LookAlike, Source
-from bridges.sources.torch_optimizer import Count, TorchOptimizer
+from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core.errors import ConfigError
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.schedules import Schedule

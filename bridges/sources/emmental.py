@@ -1,8 +1,8 @@
 """Emmental's optimizer. Its loop starts the scheduler only after the warm-up."""
 
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 
 _BERT_ADAM = Referenced(

@@ -10,7 +10,8 @@ import torch
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import as_tensor
 from bridges.description.weights import Weight
-from bridges.sources.torch_optimizer import Count, TorchOptimizer
+from bridges.sources.slot_forms import Count
+from bridges.sources.torch_optimizer import TorchOptimizer
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

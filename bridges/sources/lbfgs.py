@@ -10,9 +10,9 @@ from bridges.description.runs import Settings, Slots
 from bridges.description.tensors import Shape, Tensor, plain
 from bridges.description.weights import Weight
 from bridges.readers.saved_values import FLOATS, check_values
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
 from bridges.sources.torch_optim import TorchOptim
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
 

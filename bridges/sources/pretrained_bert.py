@@ -7,8 +7,8 @@ from bridges.readers.placeholders import Placeholder, fields
 from bridges.readers.saved_values import check_values
 from bridges.references.pretrained_bert import SCHEDULES
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
 

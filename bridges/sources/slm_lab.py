@@ -10,8 +10,8 @@ from bridges.description.runs import SavedOptimizer
 from bridges.description.tensors import plain
 from bridges.references import slm_lab
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source, Unwrapped, Wrapper, steps_as
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe

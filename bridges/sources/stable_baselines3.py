@@ -3,8 +3,8 @@
 from bridges.description.runs import SavedOptimizer
 from bridges.description.tensors import is_tensor, plain, to_numpy
 from bridges.sources.imported import Imported
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import LookAlike, Source
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 
 

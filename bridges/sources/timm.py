@@ -11,10 +11,10 @@ from bridges.description.notes import Note, Question
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import plain
 from bridges.sources.imported import CountsInGroup, Imported
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import LookAlike, Source, Unwrapped, Wrapper, steps_as
 from bridges.sources.timm_averages import model_ema
 from bridges.sources.timm_schedulers import SCHEDULERS
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.errors import ConfigError, MigrationError
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.recipe.recipe import Recipe

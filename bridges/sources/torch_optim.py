@@ -9,8 +9,9 @@ import torch
 
 from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.description.tensors import Shape, is_tensor, plain
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count, TorchOptimizer
+from bridges.sources.torch_optimizer import TorchOptimizer
 from jaxoptim.core.registry import OPTIMIZERS
 
 

@@ -1,10 +1,8 @@
 """Describes one torch optimizer class, and converts its state in both directions."""
 
 import dataclasses
-import enum
 import functools
 import inspect
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,34 +10,17 @@ import torch
 
 from bridges.description.notes import Question
 from bridges.description.runs import SavedOptimizer, Settings, Slots
-from bridges.description.tensors import Shape, Tensor, is_tensor, plain
+from bridges.description.tensors import Shape, Tensor, plain
 from bridges.description.weights import Weight
 from bridges.references import reference
 from bridges.sources.rule_slots import rule_slots
+from bridges.sources.slot_forms import Count, largest_shape, shaped_like
 from jaxoptim.core import compat
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.registry import Entry
 
 _JAXOPTIM_ONLY = ("mask", "layout", "initial_lr")
 """Arguments of a factory that are not settings of a torch group."""
-
-
-class Count(enum.Flag):
-    """How a class stores the number of a parameter's updates."""
-
-    NONE = enum.auto()
-    NUMBER = enum.auto()
-    SCALAR = enum.auto()
-    VECTOR = enum.auto()
-    IN_GROUP = enum.auto()
-
-    @classmethod
-    def of(cls, state: Slots) -> "Count":
-        if "step" not in state:
-            return cls.NONE
-        if not is_tensor(state["step"]):
-            return cls.NUMBER
-        return cls.VECTOR if state["step"].ndim else cls.SCALAR
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -291,7 +272,7 @@ class TorchOptimizer:
                 f"{self.entry.name} keeps {listing(odd)} in torch, but its rule has only "
                 f"{listing(slots)}. Add slots with these names to the rule."
             )
-        return {key: _shaped(values.get(key), like, param) for key, like in blank.items()}
+        return {key: shaped_like(values.get(key), like, param) for key, like in blank.items()}
 
     def blank_state(self, group: Settings, param: torch.Tensor, stepped: bool) -> Slots:
         """Returns a state with the keys, shapes and types that the class uses for `param`."""
@@ -322,17 +303,3 @@ class TorchOptimizer:
             return self.slots
         slots = rule_slots(self.entry, self.read_arguments(group))
         return {self.slot_names.get(slot, slot) for slot in slots}
-
-
-def largest_shape(state: Slots) -> Shape | None:
-    """Returns the shape of a state's largest slot."""
-    shapes = [
-        tuple(value.shape) for key, value in state.items() if is_tensor(value) and key != "step"
-    ]
-    return max(shapes, key=lambda shape: (math.prod(shape), len(shape)), default=None)
-
-
-def _shaped(value: Any, like: Any, param: torch.Tensor) -> Any:
-    if not isinstance(like, torch.Tensor):
-        return None if like is None else type(like)(value)
-    return torch.as_tensor(value, dtype=like.dtype, device=param.device).reshape(like.shape)

@@ -6,9 +6,9 @@ from typing import Any
 from bridges.description.runs import SavedOptimizer, Slots
 from bridges.description.tensors import Shape, is_tensor
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source, StateStructure
 from bridges.sources.torch_optim import LikeAdagrad
-from bridges.sources.torch_optimizer import Count
 from jaxoptim.core.registry import OPTIMIZERS
 
 

@@ -9,8 +9,9 @@ from bridges.description.runs import SavedOptimizer, Settings, Slots
 from bridges.references.transformers import Adafactor
 from bridges.sources import cerebras
 from bridges.sources.referenced import Referenced
+from bridges.sources.slot_forms import Count
 from bridges.sources.source import Source
-from bridges.sources.torch_optimizer import Count, TorchOptimizer
+from bridges.sources.torch_optimizer import TorchOptimizer
 from bridges.sources.transformers_schedulers import SCHEDULERS
 from jaxoptim.core.registry import OPTIMIZERS, Entry
 
