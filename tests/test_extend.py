@@ -13,7 +13,7 @@ import bridges
 import jaxoptim
 from jaxoptim import ConfigError, MigrationError, extend
 from jaxoptim.core.registry import BUILT_IN_SOURCES, OPTIMIZERS, SCHEDULES
-from tests.bridges.runs import Net, assert_continues, gradients, noted, save, small, train
+from tests.bridges.torch_runs import Net, assert_continues, gradients, noted, save, small, train
 from tests.registries import isolate
 
 
@@ -205,7 +205,7 @@ def test_parity_by_name(kind):
     assert bridges.check_parity(lambda params: kind(params, **settings), tx, steps=20).ok
 
 
-def test_parity_names_the_slot_and_a_namesake_gets_no_looser_bound():
+def test_parity_names_the_slot_and_a_class_of_the_same_name_gets_no_looser_bound():
     add(name="Muon")
     report = bridges.check_parity(Belief, belief(b2=0.990001), steps=3)
     assert (report.ok, report.slot, report.bound) == (False, "exp_avg_sq", 1e-9)
@@ -280,7 +280,7 @@ def test_load_infers_a_class_that_has_keys_of_its_own_and_still_knows_torchs(tmp
         assert_continues(bridges.load(path), model, optimizer)
 
 
-def test_load_does_not_pick_between_namesakes(tmp_path):
+def test_load_does_not_pick_between_classes_of_one_name(tmp_path):
     add(name="RAdam")
     path = save(tmp_path / "run.pt", *objects(Belief)[:2])
     with pytest.raises(MigrationError, match=r"'torch\.RAdam'.*'lab\.RAdam'"):

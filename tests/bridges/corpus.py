@@ -10,7 +10,7 @@ tests/originals/record_state_dicts.py wrote them from the real classes. Each ent
     shapes    The parameters' shapes, if they are not (4, 3) and (4,).
     loads     The classes that it may load as, which all compute the same. Or:
     asks      The classes that the question must offer. With neither, it is not one of ours.
-    as        The class that it then goes on as, if that is another.
+    as        The class that it then continues as, if that is another.
     names     Words that a note must have, where another class saves the very same.
 
 An entry of schedulers.json is SGD's, with:

@@ -87,7 +87,7 @@ def test_naming_a_class_does_not_drop_a_switch_in_silence(name, by, given, tmp_p
 
 
 @pytest.mark.parametrize("entry", SCHEDULERS, ids=label)
-def test_a_scheduler_of_each_release_goes_on_as_it_did_there(entry, tmp_path):
+def test_a_scheduler_of_each_release_continues_as_it_did_there(entry, tmp_path):
     run, error, _ = attempt(bridges.load, write(entry, tmp_path / "run.pt"), total_steps=11)
     if error is None:
         assert_rates(run, np.array([entry["rates"]]), first=3, names=["weight"])

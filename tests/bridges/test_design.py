@@ -11,7 +11,7 @@ import bridges
 import jaxoptim
 from bridges import formats, sources
 from jaxoptim.core.registry import BUILT_IN_SOURCES, OPTIMIZERS
-from tests.bridges.runs import Net, save, train
+from tests.bridges.torch_runs import Net, save, train
 
 ROOT = Path(bridges.__file__).parent
 HOMES = ("sources", "formats", "references")

@@ -31,7 +31,7 @@ BAD_B = ONES | {"b": jnp.full(3, np.nan)}
         ),
     ],
 )
-def test_an_unchecked_gradient_reaches_no_stock_stage(inner, extra):
+def test_an_unchecked_gradient_reaches_no_plain_stage(inner, extra):
     moved, state = train(jaxoptim.guard(inner), ONES, [BAD_B], **extra)
     assert_same(moved, ONES | {"a": jnp.full(3, 0.9)})
     chex.assert_tree_all_finite(state)
@@ -62,7 +62,7 @@ def test_optaxs_lbfgs_gets_its_own_arguments_and_no_others(wrap):
     )
 
 
-def test_a_stock_state_keeps_its_dtypes_under_unscaled_gradients():
+def test_a_plain_state_keeps_its_dtypes_under_unscaled_gradients():
     tx, params = (
         jaxoptim.guard(optax.adam(0.1), loss_scale=4.0, skip_nonfinite=False),
         jnp.ones(2, "bfloat16"),
@@ -70,7 +70,7 @@ def test_a_stock_state_keeps_its_dtypes_under_unscaled_gradients():
     chex.assert_trees_all_equal_dtypes(train(tx, params, [params])[1], tx.init(params))
 
 
-def test_our_wrapper_inside_a_stock_chain_handles_inactive_parameters_itself():
+def test_our_wrapper_inside_a_plain_chain_handles_inactive_parameters_itself():
     tx = jaxoptim.guard(optax.chain(jaxoptim.accumulate(optax.sgd(1.0), 2, "sum")))
     params, state, advance = ONES, tx.init(ONES), jit_step(tx)
     for b in (True, False, False, True):

@@ -22,6 +22,7 @@ WRAPPERS = {
     "packed": jaxoptim.packed,
     "reduce_on_plateau": jaxoptim.reduce_on_plateau,
     "greedy": jaxoptim.Greedy(smooth=True).wrap,
+    "average_weights": lambda tx: jaxoptim.average_weights(tx, 0.99, warmup_power=0.75),
     "towers": lambda tx: jaxoptim.towers({"*b": jaxoptim.frozen()}, tx),
     "clip_grad_norm": lambda tx: optax.chain(jaxoptim.clip_grad_norm(1.0), tx),
     "clip_grad_value": lambda tx: optax.chain(jaxoptim.clip_grad_value(1.0), tx),
@@ -109,3 +110,9 @@ _CONFIGS = {
     "transformers": {"max_steps": 1000, "warmup_ratio": 0.1, "weight_decay": 0.1, "fp16": True},
 }
 RECIPES = {source: jaxoptim.read_config(config, source) for source, config in _CONFIGS.items()}
+RECIPES["timm"] = jaxoptim.read_config(
+    {"opt": "clamb", "lr": 1e-3, "clip_grad": 0.01, "clip_mode": "agc", "model_ema": True},
+    "timm",
+    steps_per_epoch=10,
+    head="model.d",
+)

@@ -37,7 +37,7 @@ def trees(count):
         ("adadelta", "Adadelta", {"rho": 0.95}, 0.5),
     ],
 )
-def test_stock_optimizers_with_clipping(optim, name, arguments, clip, x64):
+def test_torchs_optimizers_with_clipping(optim, name, arguments, clip, x64):
     flags = dict(optim=optim, learning_rate=0.1, clip=clip, adam_betas="0.8,0.9", dropout=0.2)
     tx = consistency.get_optimizer(argparse.Namespace(**flags))
     params, *grads = trees(7)

@@ -22,7 +22,7 @@ from bridges.resolve.options import Options
 from bridges.resolve.resolution import Resolution
 from bridges.sources import kind_of_entry
 from jaxoptim.core.registry import OPTIMIZERS
-from tests.bridges import test_routes
+from tests.bridges.api import test_routes
 from tests.bridges.lockstep import assert_same_run
 from tests.cases import as_numpy, assert_same, error
 from tests.optimizers.sessions import IMPORTED, Session, each, label, rich
@@ -156,7 +156,7 @@ def test_the_parity_command(entry):
 
 @pytest.mark.usefixtures("x64")
 @every_case
-def test_a_run_goes_on_by_each_route(entry, settings, tmp_path):
+def test_a_run_continues_by_each_route(entry, settings, tmp_path):
     named = {} if kind_of_entry(entry).signs else {"optimizer": label(entry)}
     assert_all_routes(maker(entry, settings), tmp_path / "run.pt", **named)
 

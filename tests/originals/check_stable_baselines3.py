@@ -28,7 +28,7 @@ def trained(name, path, **more):
 
 
 @pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_goes_on_from_its_archive(name, tmp_path):
+def test_an_agent_continues_from_its_archive(name, tmp_path):
     agent = trained(name, tmp_path / "agent.zip", seed=0)
     run, weights = bridges.load(tmp_path / "agent.zip"), dict(agent.policy.named_parameters())
     assert {group.optimizer for group in run.recipe.groups} - {None} == {name.split()[0]}

@@ -168,7 +168,7 @@ def difference(ours, theirs):
 
 
 @pytest.mark.parametrize("on_updates", [False, True])
-def test_a_vit_goes_on_in_flax_from_its_checkpoint_alone(on_updates, tmp_path):
+def test_a_vit_continues_in_flax_from_its_checkpoint_alone(on_updates, tmp_path):
     script = Script(tmp_path, sched_on_updates=on_updates, model_ema_warmup=on_updates)
     script.train(epochs=2)
     model = VisionTransformer(nnx.Rngs(0))

@@ -183,7 +183,7 @@ def record_torch(releases):
                     resumed.load_state_dict(copy.deepcopy(first.state_dict()))
                     train(resumed, 1)
                 except (KeyError, RuntimeError, AttributeError) as error:
-                    print(f"{name} of {version} cannot go on in {later}: {error!r:.70}")
+                    print(f"{name} of {version} cannot continue in {later}: {error!r:.70}")
                 else:
                     yield name, f"{version}>{later}", resumed
 

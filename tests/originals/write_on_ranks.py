@@ -1,6 +1,6 @@
 """One rank of the runs that check_ranks.py moves: DeepSpeed's engine, and accelerate.
 
-Each run saves after SAVED updates and goes on. The first rank then saves the final weights.
+Each run saves after SAVED updates and continues. The first rank then saves the final weights.
 Usage: write_on_ranks.py FOLDER NAME...
 """
 

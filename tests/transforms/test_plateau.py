@@ -57,7 +57,7 @@ def test_follows_torch_in_every_tower(name, settings):
     assert error(in_jax(tx), in_torch(name, (0.5, 0.01), settings), start) < 1e-9
 
 
-def test_around_a_stock_optimizer():
+def test_around_a_plain_optax_optimizer():
     settings, start = dict(patience=4, factor=0.5), named_leaves(random_tree(0))
     tx = jaxoptim.reduce_on_plateau(
         jaxoptim.towers({"a.*": optax.adam(0.1)}, jaxoptim.adam(0.2)), **settings

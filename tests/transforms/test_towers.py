@@ -73,7 +73,7 @@ def test_frozen_parameters_ignore_nan_and_may_be_integers():
     assert list(jaxoptim.slots_by_name(state)) == ["w"]
 
 
-def test_active_and_rows_reach_a_stock_tower():
+def test_active_and_rows_reach_a_plain_tower():
     params = {"a": jnp.zeros((3, 1)), "b": jnp.zeros(1), "c": jnp.zeros(1)}
     tx = jaxoptim.towers({"c": jaxoptim.sgd(1.0)}, default=optax.sgd(1.0, momentum=0.5))
     grads = {

@@ -15,7 +15,7 @@ from bridges import to_jax
 from bridges.cli import app
 from bridges.cli.checkpoint_flags import as_flag
 from bridges.description.notes import Question
-from tests.bridges.runs import assert_continues, save, small, train
+from tests.bridges.torch_runs import assert_continues, save, small, train
 
 
 def invoke(*arguments):

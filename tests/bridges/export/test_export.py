@@ -304,7 +304,7 @@ def test_lbfgs_comes_back_with_its_history_in_order(x64, line_search_fn):
         grads = jax.tree.map(jnp.conj, jax.grad(loss)(params))
         return jaxoptim.step(run.tx, grads, state, params, value_fn=loss)
 
-    params, state = advance(run.params, run.opt_state)  # This wraps the ring round.
+    params, state = advance(run.params, run.opt_state)  # This wraps around the ring.
     bridges.to_torch(dataclasses.replace(run, params=params, opt_state=state), *fresh)
     fresh_step(), source_step(), source_step()
     assert error(dict(fresh[0]), dict(source[0]), run.params) < 1e-9

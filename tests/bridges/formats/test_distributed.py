@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as lrs
 
 import bridges
 from jaxoptim import MigrationError
-from tests.bridges.runs import Net, assert_continues, noted, train
+from tests.bridges.torch_runs import Net, assert_continues, noted, train
 from tests.processes import run_together
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as lrs
 
 import bridges
 from jaxoptim import MigrationError
-from tests.bridges.runs import assert_continues, noted, small
+from tests.bridges.torch_runs import assert_continues, noted, small
 
 pytestmark = pytest.mark.slow
 

@@ -17,8 +17,8 @@ from bridges.formats.files import Files
 from bridges.readers.files import read_file
 from bridges.resolve.survey import survey
 from jaxoptim import Group, MigrationError, Recipe
-from tests.bridges.runs import assert_continues, small, train
-from tests.bridges.samples import NAMES, ODD_TENSORS, checkpoint
+from tests.bridges.formats.checkpoints_to_mangle import NAMES, ODD_TENSORS, checkpoint
+from tests.bridges.torch_runs import assert_continues, small, train
 from tests.mangling import ODD_VALUES, WIDTH, damaged, mangled
 from tests.training.runs import assert_same_run
 

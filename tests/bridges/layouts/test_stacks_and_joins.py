@@ -20,7 +20,7 @@ from bridges.layouts import Destination
 from bridges.references import reference
 from jaxoptim import MigrationError
 from jaxoptim.core.names import named_leaves, with_leaves
-from tests.bridges.runs import gradients, noted, save, train
+from tests.bridges.torch_runs import gradients, noted, save, train
 
 LAYERS, EXPERTS = 3, 2
 JOIN = {"gate_up": ("gate", "up")}

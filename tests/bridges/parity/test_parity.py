@@ -17,7 +17,7 @@ def test_optaxs_rmsprop_is_not_torchs(dtype):
     )
 
 
-def test_a_stock_optimizer_that_matches_passes():
+def test_a_plain_optax_optimizer_that_matches_passes():
     report = bridges.check_parity(torch.optim.Adam, optax.adam(1e-3))
     assert report.ok
     assert 0 < report.error < report.bound == 1e-9

@@ -243,7 +243,7 @@ def test_a_damaged_file_reads_or_gets_an_error_that_names_it(tmp_path, zipped):
             read_file(path)
         except MigrationError as error:
             refused.append(path.name in str(error))
-    assert refused
+    assert len(refused) > 60  # A change to a tensor's data or to padding cannot be detected.
     assert all(refused)
 
 

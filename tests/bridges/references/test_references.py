@@ -1,4 +1,4 @@
-"""The other stacks' optimizers against their torch references, from the start and part-way."""
+"""The other sources' optimizers against their torch references, from the start and part-way."""
 
 import dataclasses
 import io

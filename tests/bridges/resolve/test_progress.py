@@ -7,7 +7,7 @@ from torch.optim import lr_scheduler as lrs
 import bridges
 import jaxoptim
 from jaxoptim import MigrationError
-from tests.bridges.runs import assert_continues, small, train
+from tests.bridges.torch_runs import assert_continues, small, train
 
 
 def test_a_scheduler_far_ahead_of_its_optimizer_is_refused():

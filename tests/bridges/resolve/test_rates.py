@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as lrs
 import bridges
 import jaxoptim
 from jaxoptim import MigrationError
-from tests.bridges.runs import assert_continues, noted, save, small, train
+from tests.bridges.torch_runs import assert_continues, noted, save, small, train
 
 SCHEDULERS = {
     "StepLR": lambda o: lrs.StepLR(o, 3, 0.5),

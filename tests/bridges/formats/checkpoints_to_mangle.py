@@ -4,7 +4,7 @@ import torch
 from torch.optim import lr_scheduler as lrs
 
 from bridges.references import apex, reference
-from tests.bridges.runs import small, train
+from tests.bridges.torch_runs import small, train
 
 
 def _sequential(optimizer):

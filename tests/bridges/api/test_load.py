@@ -19,7 +19,7 @@ import jaxoptim
 from jaxoptim import MigrationError
 from jaxoptim.core.names import named_leaves
 from jaxoptim.core.state import slots_by_name
-from tests.bridges.runs import Net, assert_continues, noted, save, small, train
+from tests.bridges.torch_runs import Net, assert_continues, noted, save, small, train
 
 
 @pytest.fixture

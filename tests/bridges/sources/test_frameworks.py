@@ -1,4 +1,4 @@
-"""Checkpoints in the layouts of the five stacks, and `recipe=`."""
+"""Checkpoints in the formats of five frameworks, and `recipe=`."""
 
 import dataclasses
 
@@ -19,7 +19,7 @@ from bridges.resolve.resolution import Resolution
 from jaxoptim import Group, MigrationError, Recipe
 from jaxoptim.core.registry import OPTIMIZERS
 from jaxoptim.core.state import slots_by_name
-from tests.bridges.runs import Net, assert_continues, gradients, noted, save, small, train
+from tests.bridges.torch_runs import Net, assert_continues, gradients, noted, save, small, train
 from tests.cases import takes_only_matrices
 from tests.optimizers.sessions import FOREIGN
 
