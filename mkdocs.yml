@@ -54,6 +54,7 @@ plugins:
 
 nav:
   - Home: README.md
+  - Tutorial: docs/tutorial.md
   - Move a run from torch:
       - docs/migration.md
       - docs/checkpoints.md

@@ -105,6 +105,10 @@ def test_private_attributes_are_only_those_of_torch_objects(sources):
     objects += [lrs.ReduceLROnPlateau(sgd), lrs.SequentialLR(sgd, [lrs.StepLR(sgd, 1)], [])]
     of_torch = {name for each in objects for name in dir(each)} | {"_scheduler_nested"}  # Cerebras'
     of_torch |= {"_average_model", "_base_optimizer"}  # Lightning's callback, timm's Lookahead
+    of_torch |= {"_init_lrs"}  # transformers' GreedyLR
+    # Lightning has no public way to write a checkpoint without running `fit`.
+    of_torch |= {"_trainer", "_checkpoint_connector", "_data_connector"}
+    of_torch |= {"_batches_that_stepped", "_latest_update_step"}
     # The one hook that runs at exit while thread pools still work, which a background save needs.
     allowed = {"bridges": of_torch, "jaxoptim": {"_register_atexit"}}
     found = {
