@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxoptim.core import remainders, rounding, storage
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.numerics import widened
+from jaxoptim.core.sharding import explicit_sharding, resharded
 from jaxoptim.core.state import RuleState, find_states, map_states, packed_like, unpacked
 from jaxoptim.core.views import piece_at, with_views
 from jaxoptim.transforms.compact import CompactState
@@ -29,7 +30,7 @@ def expanded(state: Tree, params: Tree) -> Tree:
     halves = with_views(named_leaves(params), state, piece_at)
 
     def master(name: str, rest: jax.Array) -> jax.Array:
-        half = halves[name]
+        half = resharded(halves[name], explicit_sharding(rest))
         weight = remainders.joined(half, rest)
         # In the middle between two halves it may round to the other one, and would be discarded.
         nearer = remainders.joined(half, rest - jnp.sign(rest))
@@ -60,7 +61,7 @@ def compacted_like(template: Tree, state: Tree, params: Tree) -> Tree:
         return _with_arrays(node, {n: storage.encoded(slots[n], like[n], s) for n, s in pairs})
 
     def remainder(name: str, master: jax.Array) -> jax.Array:
-        half = halves[name]
+        half = resharded(halves[name], explicit_sharding(master))
         # A parameter that was set from outside has left its master behind.
         master = jnp.where(master.astype(half.dtype) == half, master, half)
         return remainders.remainder_of(master, half.astype(master.dtype), half.dtype).astype("int8")

@@ -145,23 +145,6 @@ def test_around_other_wrappers(name, mode):
 
 @slow
 @every_mesh
-@pytest.mark.parametrize("slots", ["bfloat16", "int8"])
-def test_with_compact_in_either_order(slots, mode):
-    mesh, adamw, rng = make_mesh(mode), jaxoptim.adamw(0.1), np.random.default_rng(0)
-    params, grads = ({"w": x} for x in rng.standard_normal((2, 64, 32)).astype(jnp.bfloat16))
-    tx = jaxoptim.compact(adamw, slots)
-    expected = twice(jax.jit(by_step(tx)), params, tx.init(params), grads)
-    params = jax.device_put(params, NamedSharding(mesh, P()))
-    tx = shard_state(tx, mesh) if slots == "int8" else jaxoptim.compact(shard_state(adamw, mesh))
-    state = tx.init(params)
-    result = twice(jax.jit(by_step(tx)), params, state, grads)
-    assert_same(*jax.tree.map(lambda x: np.asarray(x, float), (result, expected)))
-    assert_sharded_alike(result, (params, state))
-    assert {shares(x) for x in jax.tree.leaves(state) if x.shape == (64, 32)} == {4}
-
-
-@slow
-@every_mesh
 def test_inside_other_wrappers(mode):
     def wrapped(tx):
         tx = jaxoptim.packed(jaxoptim.towers({"e": jaxoptim.sgd(0.1)}, tx))

@@ -1,6 +1,12 @@
 """A `Run` under `shard_state`: how it gets there, changes, and goes through a checkpoint."""
 
+import dataclasses
+import functools
+import itertools
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 from jax.sharding import PartitionSpec as P
@@ -8,8 +14,17 @@ from jax.sharding import PartitionSpec as P
 import bridges
 import jaxoptim
 from jaxoptim import Group, Recipe, Run, restore, save, shard_state
+from jaxoptim.core.names import named_leaves
 from tests.cases import assert_same
-from tests.devices.test_shard_state import by_step, every_mesh, make_mesh, on, shares, tree
+from tests.devices.test_shard_state import (
+    assert_sharded_alike,
+    by_step,
+    every_mesh,
+    make_mesh,
+    on,
+    shares,
+    tree,
+)
 
 pytestmark = pytest.mark.slow
 RECIPE = Recipe([Group("all", "AdamW", {"lr": 0.1})], max_norm=1.0)
@@ -79,3 +94,101 @@ def test_a_checkpoint_from_one_device_is_restored_into_shares(tmp_path):
     run = restore(tmp_path, tx=jaxoptim.packed(shard_state(RECIPE.build(), make_mesh("auto"))))
     assert run.params["a"].sharding.spec == P()
     assert {shares(x) for x in jax.tree.leaves(run.opt_state) if x.ndim == 3} == {4}
+
+
+def assert_identical(actual, expected):
+    """Only the logged norm may differ, because the devices sum it in another order."""
+    actual, expected = (
+        {name: np.asarray(x, float) for name, x in named_leaves(tree).items()}
+        for tree in (actual, expected)
+    )
+    for name in [name for name in expected if name.endswith("grad_norm")]:
+        assert actual.pop(name) == pytest.approx(expected.pop(name), rel=1e-6)
+    assert_same(actual, expected, 0, 0)
+
+
+# Four devices divide the rows, only the columns, and no dimension. Two divide all three.
+SHAPES = {"rows": (8, 32), "columns": (6, 32), "neither": (6, 34), "sgd": (8,), "frozen": (8,)}
+
+
+def half_precision_tree(seed):
+    rng = np.random.default_rng(seed)
+    return {name: rng.standard_normal(shape).astype(jnp.bfloat16) for name, shape in SHAPES.items()}
+
+
+def wrapped(storage, shard=lambda tx: tx, shard_first=False):
+    own = {"sgd": jaxoptim.sgd(0.1, 0.9), "frozen": jaxoptim.frozen()}
+    tx = jaxoptim.master_weights(jaxoptim.towers(own, jaxoptim.adamw(0.1)))
+    tx = jaxoptim.accumulate(jaxoptim.guard(tx, 1e3), 2)  # No clipping, so no sum's order matters.
+    if storage == "masters":
+        return shard(tx)
+    if shard_first:
+        return jaxoptim.compact(shard(tx), storage)
+    return shard(jaxoptim.compact(tx, storage))
+
+
+def after_calls(run, seeds):
+    """The window of the seeds 3 and 4 has a NaN, so the guard skips it."""
+    advance, carry = jax.jit(by_step(run.tx)), (run.params, run.opt_state)
+    for seed in seeds:
+        grads = half_precision_tree(seed)
+        if seed == 3:
+            grads["rows"][-1, -1] = np.nan
+        carry = advance(*carry, grads)
+    step = run.step + len(seeds)
+    return dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=step)
+
+
+@functools.cache
+def on_one_device(storage):
+    run = after_calls(Run.start(half_precision_tree(0), wrapped(storage)), range(1, 7))
+    assert jaxoptim.metrics(run.opt_state)["skipped_steps"] == 1
+    return run.params, run.opt_state
+
+
+@every_mesh
+@pytest.mark.parametrize(
+    ("storage", "shard_first"),
+    [("masters", False), *itertools.product(["bfloat16", "int8"], [False, True])],
+)
+def test_all_wrappers_and_a_restart_on_another_mesh_give_one_devices_bits(
+    storage, shard_first, mode, tmp_path
+):
+    def tx_on(mesh):
+        return wrapped(storage, lambda tx: shard_state(tx, mesh), shard_first)
+
+    def state_shares(run):
+        leaves = jax.tree.leaves(run.opt_state)
+        names = "rows", "columns", "neither"
+        return [{shares(x) for x in leaves if x.shape == SHAPES[name]} for name in names]
+
+    mesh, other = make_mesh(mode), make_mesh(mode, (2, 1))
+    params = jax.device_put(half_precision_tree(0), jax.NamedSharding(mesh, P()))
+    start = Run.start(params, tx_on(mesh))
+    run = after_calls(start, range(1, 6))  # It stops inside a window.
+    assert_sharded_alike((run.params, run.opt_state), (params, start.opt_state))
+    assert state_shares(run) == [{4}, {4}, {1}]
+
+    save(tmp_path, run)
+    restored = restore(tmp_path, tx=tx_on(other))
+    run = after_calls(restored, [6])
+    assert_sharded_alike((run.params, run.opt_state), (restored.params, restored.opt_state))
+    assert state_shares(run) == [{2}, {2}, {2}]
+    assert {shares(x) for x in run.params.values()} == {1}
+    assert_identical((run.params, run.opt_state), on_one_device(storage))
+
+
+@every_mesh
+def test_a_sharded_run_is_made_compact_and_back(mode, tmp_path):
+    mesh, recipe = make_mesh(mode), dataclasses.replace(RECIPE, compact="int8")
+    params = {"rows": jnp.asarray(half_precision_tree(0)["rows"])}
+    run = Run.start(params, RECIPE)
+    run = run.with_optimizer(shard_state(run.tx, mesh)).with_optimizer(recipe)
+    params, state = stepped(run)
+    save(tmp_path, dataclasses.replace(run, params=params, opt_state=state, step=1))
+    run = restore(tmp_path, shardings=make_mesh(mode, (2, 1)))
+    assert run.recipe == recipe
+    assert_identical(run.opt_state, state)
+    for each, dtype in (run, "int8"), (run.with_optimizer(RECIPE), "float32"):
+        full_size = [x for x in jax.tree.leaves(stepped(each)[1]) if x.shape == (8, 32)]
+        assert {(x.dtype.name, shares(x)) for x in full_size} == {(dtype, 2)}

@@ -192,12 +192,15 @@ def all_shardings(
     besides = with_views(besides, state, sharding_at)
     shapes = with_views(shapes, state, lambda _, index: shape_at(index))
     for key, slot in records["opt_state"].items():
-        owner, beside, is_full_size = None, replicated, False
+        owner, beside, follows = None, replicated, replicated
         if (parameter := parameters[key]) is not None:
             leaf = parameter if parameter in records["params"] else leaf_of(parameter)
             owner, beside = records["params"][leaf], shardings["params"][leaf]
-            is_full_size = shapes[parameter] == slot.shape
-        slots[key] = _in_saved_memory(besides[str(parameter)] if is_full_size else replicated, slot)
+            if shapes[parameter] == slot.shape:
+                follows = besides[parameter]
+            elif _is_reduced(slot.shape, shapes[parameter]):
+                follows = sharding_at(besides[parameter], tuple(map(range, slot.shape)))
+        slots[key] = _in_saved_memory(follows, slot)
         if (
             slot.spec is not None
             and isinstance(beside, NamedSharding)
@@ -215,6 +218,11 @@ def all_shardings(
             "parameters, or are replicated."
         )
     return shardings | {"opt_state": slots}
+
+
+def _is_reduced(shape: Sequence[int], full: Sequence[int]) -> bool:
+    """Whether a slot has 1 for some of its parameter's dimensions, as a scale for each row does."""
+    return len(shape) == len(full) and all(n in (1, m) for n, m in zip(shape, full, strict=True))
 
 
 def _is_as_saved(parameter: Record | None, sharding: NamedSharding) -> bool:
