@@ -5,7 +5,10 @@ Run all of it with `make bench`, or name the parts: `python benchmarks/speed.py 
 
 import functools
 import math
+import tempfile
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import harness
 import jax
@@ -17,6 +20,7 @@ import torch
 from flax import nnx
 from harness import Contender, Table, in_jax, in_torch
 
+import bridges
 import jaxoptim
 
 RATE = 1e-4
@@ -88,9 +92,9 @@ def compact() -> Iterator[Table]:
 
 def guard() -> Iterator[Table]:
     model = shapes.minilm()
-    stock = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    plain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
     contenders = {
-        "optax": in_jax(optax.apply_if_finite(stock, 10), model),
+        "optax": in_jax(optax.apply_if_finite(plain, 10), model),
         **ours(jaxoptim.guard(jaxoptim.adamw(RATE), 1.0), model),
         "torch clip + fused": in_torch(torch_adamw(fused=True), model, max_norm=1.0),
     }
@@ -101,9 +105,9 @@ def guard() -> Iterator[Table]:
 
 def accumulate() -> Iterator[Table]:
     model = shapes.minilm()
-    stock = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    plain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
     contenders = {
-        "optax": in_jax(optax.MultiSteps(stock, 4).gradient_transformation(), model, calls=4),
+        "optax": in_jax(optax.MultiSteps(plain, 4).gradient_transformation(), model, calls=4),
         **ours(jaxoptim.accumulate(jaxoptim.guard(jaxoptim.adamw(RATE), 1.0), 4), model, calls=4),
     }
     floor = (3 * 12 + 44) * size(model)
@@ -178,26 +182,95 @@ def tables() -> Iterator[Table]:
 
 
 def leaves() -> Iterator[Table]:
-    stock = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    plain = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
     tx = jaxoptim.guard(jaxoptim.adamw(RATE), 1.0)
     for count in 250, 1000:
         model = shapes.small_leaves(count)
-        contenders = {"optax": in_jax(stock, model), **ours(tx, model)}
-        contenders["jaxoptim.step, packed"] = in_jax(jaxoptim.packed(tx), model, fast=True)
+        contenders = {
+            "optax": in_jax(plain, model),
+            **ours(tx, model),
+            "jaxoptim.step, packed": in_jax(jaxoptim.packed(tx), model, fast=True),
+            "torch clip + fused": in_torch(torch_adamw(fused=True), model, max_norm=1.0),
+        }
         yield Table(f"Clipping and AdamW, {count:,} small leaves", contenders, rounds=101)
 
 
+def torch_groups(params: list[torch.Tensor], count: int) -> torch.optim.Optimizer:
+    """Fused AdamW with `count` groups of equal length, each with its own rate."""
+    length = len(params) // count
+    chunks = (params[index * length : (index + 1) * length] for index in range(count))
+    listed = [{"params": chunk, "lr": RATE * (index + 1)} for index, chunk in enumerate(chunks)]
+    return torch.optim.AdamW(listed, fused=True)
+
+
+def towers_table(title: str, model: shapes.Shapes, nested: bool, rounds: int) -> Table:
+    """AdamW with its own rate for each first part of the parameters' names."""
+
+    def tower_of(name: str) -> str:
+        return name.partition(".")[0]
+
+    def labels(params: dict) -> dict:
+        return {key: tower_of(key) for key in params}
+
+    names = dict.fromkeys(map(tower_of, model))
+    rates = {name: RATE * (index + 1) for index, name in enumerate(names)}
+    many = {n if n in model else f"{n}.*": jaxoptim.adamw(rate) for n, rate in rates.items()}
+    plain = optax.multi_transform({n: optax.adamw(rate) for n, rate in rates.items()}, labels)
+    one = jaxoptim.towers({"*": jaxoptim.adamw(RATE)})
+    contenders = {
+        "jaxoptim.step, one tower": in_jax(one, model, fast=True, nested=nested),
+        **ours(jaxoptim.towers(many), model, nested=nested),
+        "optax.multi_transform": in_jax(plain, model, nested=nested),
+        "torch fused": in_torch(functools.partial(torch_groups, count=len(rates)), model),
+    }
+    return Table(title, contenders, 28 * size(model), rounds)
+
+
 def towers() -> Iterator[Table]:
-    model = shapes.recommender(16)
-    many = {f"tower{index}.*": jaxoptim.adamw(RATE * (index + 1)) for index in range(16)}
-    one = jaxoptim.towers({"*": jaxoptim.adamw()})
     for form, nested in ("nested", True), ("flat", False):
-        contenders = {
-            "jaxoptim.step, one tower": in_jax(one, model, fast=True, nested=nested),
-            **ours(jaxoptim.towers(many), model, nested=nested),
-        }
         title = f"AdamW in 16 towers of a recommender, {form} tree"
-        yield Table(title, contenders, 28 * size(model), 301)
+        yield towers_table(title, shapes.recommender(16), nested, 301)
+
+
+def groups() -> Iterator[Table | Callable[[], None]]:
+    title = "AdamW with a group for each of 300 small leaves"
+    yield towers_table(title, shapes.small_leaves(300), nested=False, rounds=101)
+    if not harness.ON_ACCELERATOR:  # This is the host's work.
+        yield show_setup_times
+
+
+def setup_seconds(count: int) -> dict[str, float]:
+    """The time of each thing that a run with a group for each parameter does once."""
+    seconds: dict[str, float] = {}
+
+    def timed(name: str, work: Callable[[], Any]) -> Any:
+        start = time.perf_counter()
+        result = work()
+        seconds[name] = time.perf_counter() - start
+        return result
+
+    model = torch.nn.ParameterList(map(torch.ones, shapes.small_leaves(count).values()))
+    optimizer = torch_groups(list(model), count)
+    sum(param.sum() for param in model).backward()
+    optimizer.step()
+    run = timed("from_torch", lambda: bridges.from_torch(model, optimizer))
+    timed("init", lambda: run.tx.init(run.params))
+    step = jax.jit(functools.partial(jaxoptim.step, run.tx))
+    timed("Tracing a step", lambda: step.trace(run.params, run.opt_state, run.params))
+    timed("metrics", lambda: jaxoptim.metrics(run.opt_state))
+    with tempfile.TemporaryDirectory() as folder:
+        timed("save", lambda: jaxoptim.save(f"{folder}/run", run))
+        timed("restore", lambda: jaxoptim.restore(f"{folder}/run"))
+    return seconds
+
+
+def show_setup_times() -> None:
+    setup_seconds(10)  # Imports, and compiles the small programs that every size uses.
+    columns = {count: setup_seconds(count) for count in (150, 300, 600)}
+    print(f"\n| A group for each parameter | {' | '.join(f'{n} groups' for n in columns)} |")
+    print(f"|---|{'--:|' * len(columns)}")
+    for name in columns[300]:
+        print(f"| {name} | {' | '.join(f'{each[name]:.2f} s' for each in columns.values())} |")
 
 
 def namesakes() -> Iterator[Table]:
@@ -208,13 +281,13 @@ def namesakes() -> Iterator[Table]:
         if name.startswith("layer0") and len(shape) == 2
     }
     for name in NAMESAKES:
-        stock = optax.contrib.muon if name == "muon" else getattr(optax, name)
+        plain = optax.contrib.muon if name == "muon" else getattr(optax, name)
         used, extra = (
             matrices if name == "muon" else model,
             {"momentum": 0.9} if name == "sgd" else {},
         )
         contenders = {
-            "optax": in_jax(stock(RATE, **extra), used),
+            "optax": in_jax(plain(RATE, **extra), used),
             "jaxoptim.step": in_jax(getattr(jaxoptim, name)(RATE, **extra), used, fast=True),
         }
         yield Table(
@@ -235,6 +308,7 @@ PARTS = {
         tables,
         leaves,
         towers,
+        groups,
         namesakes,
     )
 }

@@ -32,7 +32,15 @@ from bridges.schedulers import remembering
 from jaxoptim.core.errors import MigrationError, listing
 from jaxoptim.core.globs import escape
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
-from jaxoptim.core.state import RuleState, map_states, served_names, slot_templates, with_slots
+from jaxoptim.core.state import (
+    RuleState,
+    map_states,
+    pooled_like,
+    served_names,
+    slot_templates,
+    unpooled,
+    with_slots,
+)
 from jaxoptim.core.views import leaf_of
 from jaxoptim.recipe.group import Group
 from jaxoptim.recipe.recipe import Recipe
@@ -96,8 +104,9 @@ def to_jax(
 def _filled(tx: optax.GradientTransformation, params: Tree, filler: "_Filler") -> Any:
     """Returns the state of `tx` with torch's values. A compact state is filled in float32 first."""
     if filler.recipe.compact is None:
-        return filler.filled(tx.init(params), None)
-    wide = filler.filled(expanded(tx.init(params), params), None)
+        fresh = tx.init(params)
+        return pooled_like(fresh, filler.filled(unpooled(fresh), None))
+    wide = filler.filled(expanded(unpooled(tx.init(params)), params), None)
     return compacted_like(jax.eval_shape(tx.init, params), wide, params)
 
 

@@ -2,10 +2,11 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from jaxoptim.core.errors import TreeError, suggestion
-from jaxoptim.core.names import Tree, is_masked, lineage, named_leaves, names_where
+from jaxoptim.core.names import Tree, lineage
+from jaxoptim.core.part import Names, whole_of
 from jaxoptim.core.views import MARK
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -18,12 +19,16 @@ def escape(name: str) -> str:
     return f"[\0!]{escaped[1:]}" if name.startswith("!") else escaped
 
 
-def _matches(glob: str, names: Collection[str]) -> list[str]:
-    """The names that match. A glob that matches a leaf matches the views of that leaf too."""
+def _matches(glob: str, names: Collection[str]) -> Iterator[str]:
+    """Yields the names that match. A glob that matches a leaf also matches that leaf's views."""
     views = f"{glob}.{MARK}"
-    if not _WILDCARD.search(glob):  # A migrated run lists each of its parameters.
-        return [glob] if glob in names else [name for name in names if name.startswith(views)]
-    return [n for n in names if fnmatch.fnmatchcase(n, glob) or fnmatch.fnmatchcase(n, f"{views}*")]
+    prefix = _WILDCARD.split(glob, maxsplit=1)[0]
+    if prefix == glob and glob in names:  # A migrated run lists each of its parameters.
+        return iter([glob])
+    some = names.starting_with(prefix) if isinstance(names, Names) else names
+    if prefix == glob:
+        return (name for name in some if name.startswith(views))
+    return (n for n in some if fnmatch.fnmatchcase(n, glob) or fnmatch.fnmatchcase(n, f"{views}*"))
 
 
 def matching(globs: Collection[str], names: Collection[str]) -> set[str]:
@@ -38,12 +43,12 @@ def matching(globs: Collection[str], names: Collection[str]) -> set[str]:
 
 def check_globs(globs: Iterable[str], tree: Tree, role: str) -> None:
     """Raises if a glob matches no parameter of `tree`, those of other towers included."""
-    names = dict.fromkeys([*named_leaves(tree), *sorted(names_where(tree, is_masked))])
+    names = whole_of(tree).names
     if not names:  # optax.tree_map_params probes with a tree that has no leaves.
         return
     for glob in globs:
         glob = glob.removeprefix("!")
-        if not _matches(glob, names):
+        if next(_matches(glob, names), None) is None:
             raise TreeError(
                 f"The {role} pattern {glob!r} matches no parameter. "
                 f"{suggestion(glob, _useful_globs(names))}"

@@ -27,8 +27,8 @@ def lift(
 ) -> optax.GradientTransformationExtraArgs:
     """The optax transformation that applies `rule` to each parameter.
 
-    It owns all that rules share: schedules, a step count a parameter, `active=`, `Rows`, complex
-    and low-precision leaves, and the state's layout.
+    It does everything that rules share: schedules, a step count for each parameter, `active=`,
+    `Rows`, complex and low-precision leaves, and the structure of the state.
 
     Args:
         rule: The update rule, with its hyper-parameters.
@@ -40,7 +40,7 @@ def lift(
 
 
 def check_floating(name: str, param: Any) -> None:
-    """Raises if a parameter has no gradient by its dtype."""
+    """Raises if a parameter's dtype has no gradient."""
     if not (hasattr(param, "dtype") or isinstance(param, int | float | complex)):
         raise TreeError(f"{name!r} is a {type(param).__name__}. Leave it out of the parameters.")
     if not jnp.issubdtype(jnp.result_type(param), jnp.inexact):
@@ -182,4 +182,4 @@ class _Lifted(Stage):
 
 
 def _stack(flags: list[Any]) -> Any:
-    return True if all(flag is True for flag in flags) else jnp.asarray(flags)
+    return flags[0] if all(flag is flags[0] for flag in flags) else jnp.asarray(flags)

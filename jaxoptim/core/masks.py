@@ -10,6 +10,7 @@ import numpy as np
 from jaxoptim.core.errors import TreeError, listing, suggestion
 from jaxoptim.core.globs import check_globs, matching
 from jaxoptim.core.names import Tree, is_masked, lineage, named_leaves, names_where, nearest_in
+from jaxoptim.core.part import as_masked
 
 Mask: TypeAlias = Any
 """A glob or a list of them; a tree of bools, where one may cover a subtree; or a function
@@ -27,7 +28,7 @@ def resolve(mask: Mask, tree: Tree, role: str) -> dict[str, Any]:
         return dict.fromkeys(names, True)
     # An Equinox module full of bools is callable too, but it is a tree.
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
-        mask = mask(tree)
+        mask = mask(as_masked(tree))
     globs = [mask] if isinstance(mask, str) else mask
     if isinstance(globs, list | tuple | set) and all(isinstance(glob, str) for glob in globs):
         check_globs(globs, tree, role)
@@ -35,7 +36,8 @@ def resolve(mask: Mask, tree: Tree, role: str) -> dict[str, Any]:
         return {name: name in chosen for name in names}
 
     flags = {key: _as_flag(key, flag, role) for key, flag in named_leaves(mask).items()}
-    _check_keys(flags, tree, role)
+    if others := [key for key in flags if key not in names]:
+        _check_keys(others, as_masked(tree), role)
     keys = {name: nearest_in(name, flags) for name in names}
     if missing := [name for name, key in keys.items() if key is None]:
         raise TreeError(

@@ -64,7 +64,7 @@ def cast_like(value: Any, like: Any) -> Any:
 
 
 def overwrite(old: jax.Array, new: Any) -> jax.Array:
-    """`new` in place of a read-out. jit drops an argument that nothing reads, donated or not."""
+    """`new`, made to depend on `old`. jit drops an argument that nothing reads, even if donated."""
     return jnp.where(False, old, new).astype(old.dtype)
 
 
@@ -108,20 +108,33 @@ def once(values: Mapping[str, Any]) -> dict[str, Any]:
     each array is also divided by a 1 that the barrier hides from the simplifier.
     """
     arrays = {key: value for key, value in values.items() if isinstance(value, jax.Array)}
-    ones = {k: jnp.ones((), x.dtype) for k, x in arrays.items() if x.dtype.kind in "fc"}
+    ones = {k: jnp.ones(x.shape, x.dtype) for k, x in arrays.items() if x.dtype.kind in "fc"}
     arrays, ones = jax.lax.optimization_barrier((arrays, ones))
     return {**values, **arrays, **{key: arrays[key] / one for key, one in ones.items()}}
 
 
-def hidden(indices: Iterable[int]) -> list[jax.Array]:
-    """Indices below 2²³ as values that the compiler cannot see.
+def is_compiling() -> bool:
+    """Whether operations are being recorded, as under jit, and not run one at a time."""
+    return isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer)
 
-    XLA compiles equal kernels once, and a constant index would make each leaf's kernel unlike all
-    others. As in `once`, a division of floats stays outside the kernels that use it.
+
+def hidden(indices: Iterable[int]) -> list[Any]:
+    """Indices below 2²³, as values that the compiler cannot see.
+
+    XLA compiles equal kernels once, but a constant index would make each leaf's kernel different.
+    As in `once`, a division of floats stays outside the kernels that use it. Each division is a
+    kernel too, so n indices are made as sums of two out of 2√n hidden numbers.
     """
-    middles = [np.float32(index + 0.5) for index in indices]  # Safe from inexact division.
+    indices = list(indices)
+    if len(indices) < 2 or not is_compiling():
+        return list(map(np.int32, indices))
+    base = math.isqrt(max(indices)) + 1
+    lows, highs = {index % base for index in indices}, {index // base for index in indices}
+    # The half keeps an inexact division from changing the whole part.
+    middles = {i: np.float32(i + 0.5) for i in lows}, {i: np.float32(i * base + 0.5) for i in highs}
     middles, one = jax.lax.optimization_barrier((middles, np.float32(1)))
-    return [jax.lax.div(middle, one).astype(jnp.int32) for middle in middles]
+    low, high = jax.tree.map(lambda middle: jax.lax.div(middle, one).astype(jnp.int32), middles)
+    return [jax.lax.add(high[index // base], low[index % base]) for index in indices]
 
 
 def entry(array: jax.Array, index: jax.Array) -> jax.Array:

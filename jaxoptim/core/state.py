@@ -1,15 +1,18 @@
 """The state of every optimizer: found by type, addressed by name."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, named_leaves, with_leaves
+from jaxoptim.core.pool import has_own_counts
 from jaxoptim.core.stacks import stack_slots, unstack_slots
 from jaxoptim.core.storage import decoded
+from jaxoptim.core.tower_states import TowerStates
 from jaxoptim.core.views import with_parents
 
 _State = TypeVar("_State")
@@ -26,7 +29,8 @@ class RuleState(NamedTuple):
             In a tree like params, scalars would inherit a sharding that cannot fit them.
         local: `{parameter: {slot: array}}` for slots of other shapes. It lists every parameter.
         shared: `{slot: array}` for what belongs to all parameters together.
-        rate: The learning rate of the last update, for logs. No update reads it.
+        rate: The learning rate of the last update, for logs. No update reads it. In a `Pool` it
+            has an entry for each tower.
         stacks: Under `packed`, the full-size slots of the parameters that `slots` masks out.
     """
 
@@ -91,29 +95,76 @@ def _keys(by_name: Any) -> list[str]:
 
 
 def find_states(state: Tree, kind: type[_State]) -> list[_State]:
-    """The outermost nodes of a type in `state`, beneath any chain or wrapper."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
+    """The outermost nodes of a type in `state`, inside any chain or wrapper.
+
+    The towers of a `Pool` share one `RuleState`. Their wrappers are found one tower at a time.
+    """
+    found: list[_State] = []
+    for node in jax.tree.leaves(state, lambda x: isinstance(x, kind) or _hides(x, kind)):
+        if isinstance(node, kind):
+            found.append(node)
+        elif isinstance(node, TowerStates):
+            found += find_states(node.split(), kind)
+    return found
 
 
 def map_states(function: Callable[[_State], Any], state: Tree, kind: type[_State]) -> Tree:
-    """`state` with `function` applied to its outermost nodes of a type."""
-    return jax.tree.map(
-        lambda node: function(node) if isinstance(node, kind) else node,
-        state,
-        is_leaf=lambda node: isinstance(node, kind),
+    """`state` with `function` applied to the nodes that `find_states` finds."""
+
+    def mapped(node: Any) -> Any:
+        if isinstance(node, kind):
+            return function(node)
+        if isinstance(node, TowerStates):
+            return node.refilled(map_states(function, node.split(), kind))
+        return node
+
+    return jax.tree.map(mapped, state, is_leaf=lambda x: isinstance(x, kind) or _hides(x, kind))
+
+
+def _hides(node: Any, kind: type) -> bool:
+    """Whether `node` has pools in which a state of this type makes sense only when it is split."""
+    if not isinstance(node, TowerStates):
+        return False
+    states: list[Any] = [x for pool in node.pools for x in find_states(pool.state, kind)]
+    return any(
+        has_own_counts(x) if isinstance(x, RuleState) else not isinstance(x, FrozenState)
+        for x in states
     )
 
 
 def unpacked(state: Tree) -> Tree:
-    """`state` as it would be without `packed`."""
-    return map_states(RuleState.regrouped, state, RuleState)
+    """`state` as it would be without `packed` and without pools."""
+    return map_states(RuleState.regrouped, unpooled(state), RuleState)
 
 
 def packed_like(template: Tree, state: Tree) -> Tree:
-    """`state` with the stacks that `template`, a state of the same optimizers, has."""
-    nodes = iter(find_states(template, RuleState))
-    return map_states(lambda node: node.regrouped(next(nodes).groups), state, RuleState)
+    """`state` with the stacks and pools of `template`, a state of the same optimizers."""
+    if any(node.groups for node in find_states((template, state), RuleState)):
+        nodes = iter(find_states(unpooled(template), RuleState))
+        state = map_states(lambda x: x.regrouped(next(nodes).groups), unpooled(state), RuleState)
+    return pooled_like(template, state)
+
+
+def unpooled(state: Tree) -> Tree:
+    """`state` with a separate state for each tower."""
+    return map_states(lambda node: unpooled(node.split()), state, TowerStates)
+
+
+def pooled_like(template: Tree, state: Tree) -> Tree:
+    """`state` with the pools of `template`, a state of the same optimizers."""
+    if not find_states(template, TowerStates):
+        return state
+    templates: Iterator[Any] = iter(find_states(template, optax.MultiTransformState))
+
+    def pooled(node: Any) -> Any:
+        like, towers = next(templates).inner_states, node.inner_states
+        if isinstance(towers, TowerStates):
+            return node
+        single = like.single if isinstance(like, TowerStates) else like
+        towers = towers | {tower: pooled_like(single[tower], towers[tower]) for tower in single}
+        return node._replace(inner_states=towers if single is like else like.refilled(towers))
+
+    return map_states(pooled, state, optax.MultiTransformState)
 
 
 def frozen_names(state: Tree) -> set[str]:
@@ -152,7 +203,7 @@ def check_state(state: Any, rule: str, slots: Iterable[str], names: Iterable[str
 def slots_by_name(state: Tree) -> dict[str, dict[str, jax.Array]]:
     """`{parameter: {slot: array}}` from any optax state, as torch's `optimizer.state` has it.
 
-    It holds the parameters that jaxoptim's optimizers serve, beneath any chain or wrapper.
+    It holds the parameters that jaxoptim's optimizers serve, inside any chain or wrapper.
     """
     found: dict[str, dict[str, jax.Array]] = {}
     for node in find_states(state, RuleState):

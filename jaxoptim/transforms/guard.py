@@ -14,6 +14,7 @@ from jaxoptim.core.gradients import Gradient
 from jaxoptim.core.names import Tree, lineage, with_leaves
 from jaxoptim.core.numerics import both, choose, overwrite, widened
 from jaxoptim.core.optax_adapter import stage_of
+from jaxoptim.core.pool import Pool
 from jaxoptim.core.stage import Method, Stage, Wrapper
 from jaxoptim.core.state import RuleState, check_kind, find_states, frozen_names
 from jaxoptim.core.views import views_in
@@ -117,12 +118,16 @@ def _hold_counts(skips: Any, new: Tree, old: Tree) -> Tree:
     """`new`, with the scalars of `old` if the step is skipped. Its arrays have not moved then."""
 
     def hold(new: Any, old: Any) -> Any:
+        if isinstance(new, Pool):
+            return new.with_numbers(old, skips)
         # An accumulator drops only the micro-batch. If it ends its window, that is a real step.
         if isinstance(new, AccumulateState) or jnp.ndim(new) > 0:
             return new
         return choose(skips, old, new)
 
-    return jax.tree.map(hold, new, old, is_leaf=lambda node: isinstance(node, AccumulateState))
+    return jax.tree.map(
+        hold, new, old, is_leaf=lambda node: isinstance(node, AccumulateState | Pool)
+    )
 
 
 def _as_loss_scale(loss_scale: Any) -> LossScale | None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxoptim.core.state import RuleState, find_states
+from jaxoptim.core.state import RuleState, find_states, unpooled
 from jaxoptim.transforms.guard import GuardState
 
 
@@ -18,7 +18,7 @@ def metrics(state: Any) -> dict[str, jax.Array]:
         "learning_rate" without towers. Under a `guard`, also "grad_norm" (unscaled, and before
         clipping), "loss_scale" and "skipped_steps".
     """
-    return {key: jax.tree.leaves(value)[0] for key, value in _figures(state, "", False)}
+    return {key: jax.tree.leaves(value)[0] for key, value in _figures(unpooled(state), "", False)}
 
 
 def _figures(state: Any, tower: str, guarded: bool) -> Iterator[tuple[str, Any]]:

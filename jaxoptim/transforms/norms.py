@@ -61,7 +61,7 @@ def _reduce(order: float, values: list[jax.Array], flags: list[Any]) -> jax.Arra
         parts = [jnp.sign(across_shards(collective, part)) for part in parts]
     parts = [choose(flag, part, neutral) for flag, part in zip(flags, parts, strict=True)]
     axes = {axis for part in parts for axis in shard_axes(part)}
-    if axes and order not in _EXTREMES:  # A part that several devices hold is to count once.
+    if axes and order not in _EXTREMES:  # A replicated part must count only once.
         parts = [part / jax.lax.axis_size(tuple(axes - set(shard_axes(part)))) for part in parts]
     return across_shards(collective, reduce(jnp.stack(parts)))
 

@@ -10,7 +10,7 @@ from jaxoptim.core.names import Tree, named_leaves
 from jaxoptim.core.optax_adapter import stage_of
 from jaxoptim.core.stacks import alike
 from jaxoptim.core.stage import Method, Stage, Wrapper
-from jaxoptim.core.state import RuleState, map_states, unless_empty
+from jaxoptim.core.state import RuleState, map_states, pooled_like, unless_empty, unpooled
 
 MAX_SIZE = 2**14
 
@@ -53,7 +53,7 @@ def pack_slots(state: Tree, params: Tree, max_size: int) -> Tree:
         plain = {n: leaves[n] for n in node.names if n in leaves and not node.local[n]}
         return node.regrouped(alike(plain, max_size))
 
-    return map_states(pack, state, RuleState)
+    return pooled_like(state, map_states(pack, unpooled(state), RuleState))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -168,9 +168,9 @@ class Reducer(Stage):
 
     def init(self, params: Tree) -> PlateauState:
         inner = self.inner.init(params)
-        if self.settings.min_lr and (stock := _stock_names(params, inner)):
+        if self.settings.min_lr and (plain := _plain_optax_names(params, inner)):
             raise ConfigError(
-                f"min_lr needs the learning rate, but {listing(sorted(stock))} have a plain optax "
+                f"min_lr needs the learning rate, but {listing(sorted(plain))} have a plain optax "
                 "optimizer, which hides it. Use one of jaxoptim's optimizers, or min_lr=0."
             )
         calls = jnp.zeros((), jnp.int32)
@@ -181,15 +181,15 @@ class Reducer(Stage):
     ) -> tuple[Tree, PlateauState]:
         check_kind(state, PlateauState, "reduce_on_plateau")
         updates, memory, state = self._run(self.inner.update, updates, state, params, **extra)
-        if not (stock := _stock_names(updates, state.inner)):
+        if not (plain := _plain_optax_names(updates, state.inner)):
             return updates, state
         factor = power(self.settings.factor, memory.cuts)
-        updates = map_named(lambda n, u: (factor * u).astype(u.dtype) if n in stock else u, updates)
+        updates = map_named(lambda n, u: (factor * u).astype(u.dtype) if n in plain else u, updates)
         return updates, state
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
         check_kind(state, PlateauState, "reduce_on_plateau")
-        if _stock_names(params, state.inner):
+        if _plain_optax_names(params, state.inner):
             return super().step(grads, state, params, **extra)
         params, _, state = self._run(self.inner.step, grads, state, params, **extra)
         return params, state
@@ -216,5 +216,5 @@ class Reducer(Stage):
         return result, used, PlateauState(memory, state.metric, jnp.asarray(False), calls, inner)
 
 
-def _stock_names(tree: Tree, state: Any) -> set[str]:
+def _plain_optax_names(tree: Tree, state: Any) -> set[str]:
     return set(named_leaves(tree)) - served_names(state)

@@ -14,16 +14,22 @@ from jaxoptim.core.globs import check_globs, matching
 from jaxoptim.core.gradients import pair_up
 from jaxoptim.core.names import Tree, map_named, named_leaves, with_leaves
 from jaxoptim.core.optax_adapter import stage_of
+from jaxoptim.core.part import Names
+from jaxoptim.core.pool import Pool
 from jaxoptim.core.stage import Stage
 from jaxoptim.core.state import check_kind
+from jaxoptim.core.tower_states import TowerStates
 from jaxoptim.transforms.joint_norm import norm_of, reads_joint_norm
+from jaxoptim.transforms.pooling import as_one_tower, new_pools
 
 DEFAULT = "default"
+# Up to this many towers, separate states cost a step little, and keep optax's own structure.
+MAX_UNPOOLED = 8
 
 observer: contextvars.ContextVar[Callable[[str, str], None] | None] = contextvars.ContextVar(
     "observer", default=None
 )
-"""Is told each (parameter, tower) during `init`, which reaches towers beneath any wrapper."""
+"""`init` calls this with each (parameter, tower), also for towers inside any wrapper."""
 
 
 def towers(
@@ -90,6 +96,7 @@ def assign(
 ) -> dict[str, str]:
     """The tower of each parameter. `way_out` ends the error for one that no tower claims."""
     owners: dict[str, str] = {}
+    names = Names(names)
     for tower, claim in claims.items():
         for name in sorted(claim.among(names)):
             if name in owners:
@@ -121,25 +128,21 @@ class Towers(Stage):
         required = (claim.globs or () for claim in self.claims.values() if not claim.optional)
         check_globs(itertools.chain(*required), params, "tower")
         owners = assign(self.claims, named_leaves(params), self.way_out)
-        if (tell := observer.get()) is not None:
+        if (report := observer.get()) is not None:
             for name, tower in owners.items():
-                tell(name, tower)
-        return self._partition("update", params, None).init(params)
+                report(name, tower)
+        pools = new_pools(self.stages, owners, params) if len(self.stages) > MAX_UNPOOLED else ()
+        states = self._partition("update", owners, pools, params, None).init(params).inner_states
+        return _state(states, pools)
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any
     ) -> tuple[Tree, Any]:
-        self._check(state)
-        tx = self._partition("update", updates if params is None else params, params)
-        extra = self._with_joint_norm(updates, params, extra)
-        return tx.update(_shaped_like(params, updates), state, params, **extra)
+        return self._run("update", updates, state, params, extra)
 
     def step(self, grads: Tree, state: Any, params: Tree, **extra: Any) -> tuple[Tree, Any]:
-        self._check(state)
         # multi_transform only routes and merges trees, so it carries new parameters just as well.
-        tx = self._partition("step", params, params)
-        extra = self._with_joint_norm(grads, params, extra)
-        return tx.update(_shaped_like(params, grads), state, params, **extra)
+        return self._run("step", grads, state, params, extra)
 
     def parts(self) -> Sequence[Stage]:
         return list(self.stages.values())
@@ -156,25 +159,57 @@ class Towers(Stage):
                 f"The towers and their state differ in {listing(odd)}. Call init again."
             )
 
-    def _with_joint_norm(self, grads: Tree, params: Tree, extra: dict[str, Any]) -> dict[str, Any]:
-        readers = {name for name, stage in self.stages.items() if reads_joint_norm(stage)}
-        if not readers or "joint_norm" in extra:
-            return extra
-        leaves = named_leaves(grads if params is None else params)
-        owners = assign(self.claims, leaves, self.way_out)
-        names = {name for name in owners if owners[name] in readers}
-        return {**extra, "joint_norm": norm_of(grads, params, extra.get("active"), names)}
-
-    def _partition(self, method: str, tree: Tree, params: Tree) -> Any:
+    def _run(
+        self, method: str, grads: Tree, state: Any, params: Tree, extra: dict[str, Any]
+    ) -> tuple[Tree, Any]:
+        self._check(state)
+        tree = grads if params is None else params
         owners = assign(self.claims, named_leaves(tree), self.way_out)
-        labels = map_named(lambda name, _: owners[name], tree)
+        readers = {name for name, stage in self.stages.items() if reads_joint_norm(stage)}
+        if readers and "joint_norm" not in extra:
+            names = {name for name in owners if owners[name] in readers}
+            extra["joint_norm"] = norm_of(grads, params, extra.get("active"), names)
+
+        states = state.inner_states
+        pools = states.pools if isinstance(states, TowerStates) else ()
+        if pools:
+            states = states.single | {pool.towers[0]: optax.MaskedState(pool) for pool in pools}
+        result, state = self._partition(method, owners, pools, tree, params).update(
+            _shaped_like(params, grads), optax.MultiTransformState(states), params, **extra
+        )
+        return result, _state(state.inner_states, pools)
+
+    def _partition(
+        self,
+        method: str,
+        owners: Mapping[str, str],
+        pools: Sequence[Pool],
+        tree: Tree,
+        params: Tree,
+    ) -> Any:
+        """The `multi_transform` in which each pool is one tower, named after its first member."""
+        first: dict[str, str] = {}
+        for pool in pools:
+            first |= dict.fromkeys(pool.members, pool.towers[0])
+        labels = map_named(lambda name, _: first.get(owners[name], owners[name]), tree)
         transforms: dict[Any, Any] = {
             name: optax.GradientTransformationExtraArgs(
                 stage.init, _seeing_all(params, getattr(stage, method))
             )
             for name, stage in self.stages.items()
+            if name not in first
         }
+        for pool in pools:
+            transforms[pool.towers[0]] = as_one_tower(pool, self.stages, owners, method)
         return optax.multi_transform(transforms, lambda _: labels)
+
+
+def _state(states: Mapping[Any, Any], pools: Sequence[Pool]) -> optax.MultiTransformState:
+    """The state that users see, given the states of `Towers._partition`."""
+    single = dict(states)
+    pools = tuple(single.pop(pool.towers[0]).inner_state for pool in pools)
+    inner_states: Any = TowerStates(single, pools) if pools else single
+    return optax.MultiTransformState(inner_states)
 
 
 def _shaped_like(params: Tree, grads: Tree) -> Tree:
