@@ -21,6 +21,7 @@ import jax.numpy as jnp
 
 from jaxoptim.core import rounding
 from jaxoptim.core.numerics import choose
+from jaxoptim.core.sharding import shard_axes
 
 Storage: TypeAlias = Literal["bfloat16", "int8"]
 
@@ -78,7 +79,8 @@ def filled(like: Any, value: Any, dtype: Any) -> jax.Array:
 
 def scales(slot: jax.Array, value: Any) -> jax.Array:
     """The scales of an int8 slot that is `filled` with `value`."""
-    return _row_maxima(slot != 0) * jnp.abs(jnp.asarray(value, jnp.float32))
+    rows = jnp.max(slot != 0, _row_axes(slot.shape), keepdims=True)
+    return rows * jnp.abs(jnp.asarray(value, jnp.float32))
 
 
 def decoded(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,7 +101,9 @@ def encoded(
     stored = {}
     for draw, slot in enumerate(sorted(slots)):
         if _is_coded(old, slot):
-            codes, scales = _quantized(slots[slot].astype(jnp.float32), seed, draw)
+            value = slots[slot].astype(jnp.float32)
+            scales = _row_maxima(jnp.abs(value), old[scale_name(slot)])
+            codes = _quantized(value, scales, seed, draw)
             # Selecting before the cast lets the TPU compiler write all outputs in one pass.
             stored[slot] = choose(active, codes, old[slot]).astype(jnp.int8)
             stored[scale_name(slot)] = choose(active, scales, old[scale_name(slot)])
@@ -120,8 +124,12 @@ def _row_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(range(next(starts, len(shape)), len(shape)))
 
 
-def _row_maxima(x: jax.Array) -> jax.Array:
-    return jnp.max(x, _row_axes(x.shape), keepdims=True)
+def _row_maxima(x: jax.Array, like: jax.Array) -> jax.Array:
+    """The largest entry of each row, in the shape of the scales `like`."""
+    maxima = jnp.max(x, tuple(i for i, size in enumerate(like.shape) if size == 1), keepdims=True)
+    # In shard_map, the mesh axes that split the slot but not its scales are those that split rows.
+    splitting = tuple(axis for axis in shard_axes(x) if axis not in shard_axes(like))
+    return jax.lax.pmax(maxima, splitting) if splitting else maxima
 
 
 def _level(code: jax.Array) -> jax.Array:
@@ -129,13 +137,12 @@ def _level(code: jax.Array) -> jax.Array:
     return jnp.sign(code) * square * square
 
 
-def _quantized(x: jax.Array, seed: jax.Array, draw: int) -> tuple[jax.Array, jax.Array]:
-    """The codes of `x`, as floats, and its scales."""
-    scales = _row_maxima(jnp.abs(x))
+def _quantized(x: jax.Array, scales: jax.Array, seed: jax.Array, draw: int) -> jax.Array:
+    """The codes of `x`, as floats."""
     size = jnp.abs(x) * (1 / jnp.where(scales > 0, scales, 1))
     below = jnp.floor(_LEVELS * jnp.sqrt(jnp.sqrt(size)))
     low, high = _level(below), _level(below + 1)
     threshold = low + rounding.uniform(seed, x.shape, draw) * (high - low)
     code = jnp.where(size > threshold, below + 1, below)
     # Only 0 gets the code 0: a second moment that vanished would make the next update explode.
-    return jnp.sign(x) * jnp.clip(code, 1, _LEVELS), scales
+    return jnp.sign(x) * jnp.clip(code, 1, _LEVELS)

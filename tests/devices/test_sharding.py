@@ -83,15 +83,42 @@ def test_every_optimizer(entry, mode):
         assert found <= {"all-reduce"}
 
 
-@every_mode
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "guard" else pytest.mark.slow) for n in WRAPPERS]
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=() if name == "guard" else pytest.mark.slow)
+        for name in WRAPPERS
+        for mode in ("auto", "explicit", "shard_map")
+        if not (name.startswith("compact") and mode == "shard_map")  # The next test has those.
+    ],
 )
-def test_wrappers_need_no_collective_but_one_for_a_norm(name, mode):
+def test_wrappers_need_no_collective_but_one_for_a_norm_or_a_rows_scale(name, mode):
     # An automatic mesh hides layouts from the program, and reduces over each mesh axis apart.
     specs = SPECS | {"a": P("x"), "b": P(None, "x")} if mode == "auto" else SPECS
     found = collectives(WRAPPERS[name](jaxoptim.adamw(0.1)), mode, None, specs, specs)
-    assert found == (["all-reduce"] if name in ("guard", "clip_grad_norm") else [])
+    assert found == (["all-reduce"] if name in ("guard", "clip_grad_norm", "compact_int8") else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "gap"), [("bfloat16", 2**-7), ("int8", 4 / 127)])
+def test_compact_in_shard_map_rounds_the_same_values_with_other_noise(slots, gap):
+    """`gap` is the distance between two stored values, relative to the largest entry."""
+    tx = jaxoptim.compact(jaxoptim.adamw(0.1), slots)
+
+    def advance(params, state, grads):
+        return jaxoptim.step(tx, grads, state, params)
+
+    expected = jax.jit(advance)(tree(0), tx.init(tree(0)), tree(1))
+    with mesh_for("shard_map"):
+        params, grads = jax.device_put((tree(0), tree(1)), (SPECS, SPECS))
+        arguments = params, jax.jit(tx.init)(params), grads
+        specs = jax.tree.map(lambda x: x.sharding.spec, arguments)
+        result = jax.jit(jax.shard_map(advance, in_specs=specs, out_specs=specs[:2]))(*arguments)
+        ours = named_leaves(jaxoptim.slots_by_name(result[1]))
+    assert_same((result[0], result[1].inner.local), (expected[0], expected[1].inner.local))
+    for name, slot in named_leaves(jaxoptim.slots_by_name(expected[1])).items():
+        actual, wanted = np.asarray(ours[name], float), np.asarray(slot, float)
+        np.testing.assert_allclose(actual, wanted, rtol=0, atol=gap * abs(wanted).max())
 
 
 @every_mesh
