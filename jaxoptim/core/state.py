@@ -125,7 +125,7 @@ def _hides(node: Any, kind: type) -> bool:
     """Whether `node` has pools in which a state of this type makes sense only when it is split."""
     if not isinstance(node, TowerStates):
         return False
-    states: list[Any] = [x for pool in node.pools for x in find_states(pool.state, kind)]
+    states: list[Any] = find_states([pool.state for pool in node.pools], kind)
     return any(
         has_own_counts(x) if isinstance(x, RuleState) else not isinstance(x, FrozenState)
         for x in states

@@ -51,7 +51,7 @@ def check_shardings(folder, mesh):
             assert leaf.sharding == rows if leaf.shape == (4, 2) else leaf.is_fully_replicated
     assert_same(on_host(advance(as_saved, 1)), on_host(advance(run, 1)))
     assert_same(on_host(jaxoptim.restore(folder / "cut")), on_host(run))
-    with pytest.raises(jaxoptim.TreeError, match=r"'a.bias' has shape \(2,\).*cannot cut"):
+    with pytest.raises(jaxoptim.TreeError, match=r"'a.bias' has shape \(2,\).*does not fit"):
         jaxoptim.restore(folder / "cut", shardings=rows)
 
 

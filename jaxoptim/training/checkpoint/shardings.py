@@ -214,7 +214,7 @@ def all_shardings(
                 misfits.append(key)
     if misfits:
         notes.append(
-            f"This mesh cannot cut {listing(misfits)} as they were saved. They follow their "
+            f"This mesh cannot shard {listing(misfits)} as they were saved. They follow their "
             "parameters, or are replicated."
         )
     return shardings | {"opt_state": slots}
@@ -243,6 +243,6 @@ def _check_sharding(name: str, record: Record, sharding: Sharding) -> None:
         sharding.shard_shape(shape)
     except ValueError as error:
         raise TreeError(
-            f"{name!r} has shape {shape}, which {sharding} cannot cut: {error!s:.200}. Give it a "
+            f"{name!r} has shape {shape}, which {sharding} does not fit: {error!s:.200}. Give it a "
             "sharding of its own."
         ) from None

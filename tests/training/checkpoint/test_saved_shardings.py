@@ -53,7 +53,7 @@ def test_slots_follow_their_weights_on_a_mesh_that_cannot_cut_them(tmp_path, mes
     saved_run(tmp_path, *(NamedSharding(make_mesh(), spec) for spec in (jax.P(), jax.P("d"))))
     restored = restore(tmp_path, tx=TX, shardings=make_mesh(**mesh))
     assert slot_sharding(restored) == NamedSharding(make_mesh(**mesh), jax.P())
-    assert "cannot cut 'adam:exp_avg:w'" in restored.notes[0]
+    assert "cannot shard 'adam:exp_avg:w'" in restored.notes[0]
 
 
 def test_slots_in_host_memory_stay_there_without_a_mesh(tmp_path):
