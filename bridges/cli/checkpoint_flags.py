@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import json
 import pathlib
 import re
@@ -109,3 +110,16 @@ def function(flag: str, target: str) -> Any:
         raise ConfigError(f"{flag} is {target!r}: {error}. Write it as MODULE:FUNCTION.") from None
     finally:
         sys.path.remove("")
+
+
+def built_model(flag: str, target: str) -> Any:
+    """Calls the user's `module:function`, which builds a model."""
+    build = function(flag, target)
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise ConfigError(
+            f"{flag} is {target!r}: {error}. Name a function that takes no arguments and returns "
+            "the model."
+        ) from None
+    return build()

@@ -133,12 +133,12 @@ def migrate(
             for name, members in flags.pairs("--join", join).items()
         }
         options = Options(
-            like=like and flags.function("--like", like)(),
+            like=flags.built_model("--like", like) if like else None,
             rename=renames or None,
             convert=flags.pairs("--convert", convert) or None,
             join=joins or None,
             layer_axis=layer_axis,
-            model=flags.function("--model", model)() if model else None,
+            model=flags.built_model("--model", model) if model else None,
             base=base,
             weights=weights or None,
             names=flags.read_names(names),

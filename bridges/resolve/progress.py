@@ -215,6 +215,8 @@ class Counts:
                 " If it steps after every update and was only attached late, set that to 1. If it "
                 "steps at uneven intervals, pass {rate} with a function of the update's number."
             )
+            if position and not step % position:
+                facts += f", which is one step for every {step // position} updates"
             raise Question(f"{facts}.", _PER_EPOCH + remedy)
         if not is_given and position >= 2 * max(step, 1):
             speed = (

@@ -81,3 +81,13 @@ def test_the_flag_that_an_error_offers_works():
     assert flag in command("migrate run.pt out", exits_with=2)
     command(f"migrate run.pt out {flag}")
     assert_continues([jaxoptim.restore("out")], model, optimizer, twice)
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [("--model torch.nn:Linear", "'in_features'"), ("--like torch:pi", "not a callable")],
+)
+def test_a_model_function_must_take_no_arguments(flag, cause):
+    output = command(f"migrate run.pt out {flag}", exits_with=2)
+    assert cause in output
+    assert "a function that takes no arguments" in output

@@ -24,6 +24,16 @@ def test_a_scheduler_far_ahead_of_its_optimizer_is_refused():
     )
 
 
+def test_the_error_for_a_scheduler_far_behind_gives_the_ratio():
+    model = small()
+    optimizer = optim.Adam(model.parameters(), 0.1)
+    scheduler = lrs.ExponentialLR(optimizer, 0.95)
+    train(model, optimizer, [])
+    scheduler.step()
+    with pytest.raises(MigrationError, match=r"one step for every 5 updates.*steps_per_epoch="):
+        bridges.from_torch(model, optimizer, scheduler)
+
+
 def test_a_few_skipped_updates_pass():
     model = small()
     optimizer = optim.Adam(model.parameters(), 0.1)
