@@ -1,6 +1,8 @@
 """Checkpoints that Lightning really wrote, each continued beside the run that wrote it."""
 
+import argparse
 import functools
+import pathlib
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from tests.bridges.lockstep import (
     with_remedies,
 )
 from tests.bridges.one_rank import one_rank
+from tests.bridges.torch_runs import assert_continues, noted, small
 
 pytestmark = pytest.mark.slow
 
@@ -165,3 +168,47 @@ def test_a_sharded_checkpoint_keeps_its_scheduler_in_meta_pt(optimizer, interval
         history = fit(tmp_path, 4, optimizer, dict(interval=interval), strategy=strategy)
     assert (tmp_path / "step=8.ckpt/meta.pt").exists()
     assert_goes_on(bridges.load(tmp_path / "step=8.ckpt"), history, 8)
+
+
+@pytest.mark.parametrize(
+    ("interval", "saving"),
+    [("step", dict(every_n_train_steps=7)), ("epoch", dict(every_n_train_steps=7)), ("epoch", {})],
+)
+def test_a_checkpoint_with_hyperparameters_needs_no_arguments(tmp_path, interval, saving):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, out, settings):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = small()
+
+        def training_step(self, batch):
+            return self.net(batch).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+            return [optimizer], [
+                {"scheduler": lrs.ExponentialLR(optimizer, 0.8), "interval": interval}
+            ]
+
+    module = Module(pathlib.Path("runs"), argparse.Namespace(inner=argparse.Namespace(a=1)))
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_steps=7 if saving else 6,
+        accumulate_grad_batches=2,
+        callbacks=[saver := lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, **saving)],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(6, 3)))
+    run = bridges.load(saver.best_model_path)
+    assert noted(run, "(Lightning)")
+    assert noted(run, "It did accumulate")
+    assert noted(run, "once an epoch of 3 updates") == (interval == "epoch")
+    scheduler, every = trainer.lr_scheduler_configs[0].scheduler, 3 if interval == "epoch" else 1
+    state = torch.load(saver.best_model_path, weights_only=False)
+    trainer.optimizers[0].load_state_dict(state["optimizer_states"][0])
+    scheduler.load_state_dict(state["lr_schedulers"][0])
+    assert_continues(run, module, trainer.optimizers, scheduler, every=every)

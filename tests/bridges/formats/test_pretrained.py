@@ -1,18 +1,14 @@
-"""Checkpoints that the Hugging Face Trainer and Lightning really wrote."""
+"""Folders that the Trainer wrote for real model families, whose config.json gives the names."""
 
-import argparse
 import importlib.util
 import json
-import pathlib
 
 import pytest
 import torch
-from torch import optim
-from torch.optim import lr_scheduler as lrs
 
 import bridges
 from jaxoptim import MigrationError
-from tests.bridges.torch_runs import assert_continues, noted, small
+from tests.bridges.torch_runs import assert_continues, noted
 
 pytestmark = pytest.mark.slow
 
@@ -120,47 +116,3 @@ def test_code_that_a_config_names_is_not_run(transformers, tmp_path):
     with pytest.raises(MigrationError, match="model="):
         bridges.load(folder)
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("interval", "saving"),
-    [("step", dict(every_n_train_steps=7)), ("epoch", dict(every_n_train_steps=7)), ("epoch", {})],
-)
-def test_lightning(tmp_path, interval, saving):
-    import lightning
-
-    class Module(lightning.LightningModule):
-        def __init__(self, out, settings):
-            super().__init__()
-            self.save_hyperparameters()
-            self.net = small()
-
-        def training_step(self, batch):
-            return self.net(batch).square().mean()
-
-        def configure_optimizers(self):
-            optimizer = optim.AdamW(self.parameters(), 0.05)
-            return [optimizer], [
-                {"scheduler": lrs.ExponentialLR(optimizer, 0.8), "interval": interval}
-            ]
-
-    module = Module(pathlib.Path("runs"), argparse.Namespace(inner=argparse.Namespace(a=1)))
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_steps=7 if saving else 6,
-        accumulate_grad_batches=2,
-        callbacks=[saver := lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, **saving)],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(6, 3)))
-    run = bridges.load(saver.best_model_path)
-    assert noted(run, "(Lightning)")
-    assert noted(run, "It did accumulate")
-    assert noted(run, "once an epoch of 3 updates") == (interval == "epoch")
-    scheduler, every = trainer.lr_scheduler_configs[0].scheduler, 3 if interval == "epoch" else 1
-    state = torch.load(saver.best_model_path, weights_only=False)
-    trainer.optimizers[0].load_state_dict(state["optimizer_states"][0])
-    scheduler.load_state_dict(state["lr_schedulers"][0])
-    assert_continues(run, module, trainer.optimizers, scheduler, every=every)
