@@ -57,10 +57,15 @@ def _description(entry: Entry) -> Iterator[str]:
         if paragraph.startswith(" "):
             yield from (re.sub(" {2,}", "&emsp;", line) for line in paragraph.splitlines())
         else:
-            yield " ".join(paragraph.split())
+            yield from (" ".join(item.split()) for item in re.split(r"\n(?=- )", paragraph))
     for theirs, ours in entry.spelling.items():
-        if isinstance(ours, str) and ours != theirs and re.search(rf"\b{ours}\b", text):
-            yield f"`{ours}` is the argument `{theirs}`."
+        if isinstance(ours, str) and ours != theirs and _is_symbol(ours, text):
+            yield f"Here `{ours}` means the argument `{theirs}`."
+
+
+def _is_symbol(name: str, text: str) -> bool:
+    """Whether `text` uses `name` in code or in a formula, and not only as an English word."""
+    return re.search(rf"(?<![a-z] )\b{name}\b|\b{name}[·/]", text) is not None
 
 
 def _quirks(source: str) -> Iterator[tuple[str, str]]:

@@ -82,7 +82,7 @@ class Group(Data, kind="group"):
         return tx if self.plateau is None else self.plateau.wrap(tx)
 
     def rate(self, step: Any) -> Any:
-        """The learning rate after `step` updates, before any cut by `plateau`. 0 if frozen."""
+        """The learning rate after `step` updates, before `plateau` reduces it. 0 if frozen."""
         if self.optimizer is None:
             return 0.0
         return OPTIMIZERS.find(self.optimizer, self.source).rate(self.arguments, step)

@@ -86,7 +86,7 @@ class _WarmedUp(Schedule):
 @_register("StepLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step(_WarmedUp, kind="timm.step"):
-    """timm's `StepLRScheduler`: a warm-up, then a cut by `decay_rate` every `decay_t` steps."""
+    """timm's `StepLRScheduler`: a warm-up, then a factor of `decay_rate` every `decay_t` steps."""
 
     decay_t: PositiveNumber
     decay_rate: NonNegativeNumber = 1.0
@@ -99,9 +99,9 @@ class Step(_WarmedUp, kind="timm.step"):
 @_register("MultiStepLRScheduler")
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiStep(_WarmedUp, kind="timm.multi_step"):
-    """timm's `MultiStepLRScheduler`: a warm-up, then a cut by `decay_rate` at each `decay_t`.
+    """timm's `MultiStepLRScheduler`: a warm-up, then a factor of `decay_rate` at each `decay_t`.
 
-    As in timm, each cut comes one step before its entry in `decay_t`.
+    As in timm, each reduction comes one step before its entry in `decay_t`.
     """
 
     decay_t: Annotated[Sequence[NonNegativeNumber], AS_TUPLE]

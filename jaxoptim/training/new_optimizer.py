@@ -67,7 +67,7 @@ def state_for(run: "Run", tx: optax.GradientTransformation, notes: list[str]) ->
             "learn skips that many batches. Accumulating with every=1 keeps the old count."
         )
     if cuts := max((number(node.cuts) for node in find_states(state, Patience)), default=0):
-        notes.append(f"The plateau's {cuts} earlier cuts also apply to the new optimizer's rates.")
+        notes.append(f"The plateau's {cuts} earlier reductions also apply to the new rates.")
     if names := _taken_whole(run, tx, state):
         notes.append(
             f"Warning: {listing(names)} hold several of torch's tensors each, but the new rule "

@@ -94,7 +94,7 @@ def tx_with_rate(
 def without_cuts(state: Any, notes: list[str]) -> Any:
     """Resets the rate reductions of every plateau scheduler. Each keeps its best metric."""
     if any(number(node.cuts) for node in find_states(state, Patience)):
-        notes.append("The plateau's earlier cuts do not apply to the new rate. Later ones do.")
+        notes.append("Only the plateau's later reductions apply to the new rate.")
     return map_states(lambda node: node._replace(cuts=jnp.zeros_like(node.cuts)), state, Patience)
 
 

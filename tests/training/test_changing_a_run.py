@@ -147,7 +147,7 @@ def test_a_schedule_that_has_run_out_is_extended():
 def test_a_new_rate_is_not_cut_by_an_earlier_plateau_and_wipes_no_slots():
     plateau = jaxoptim.Plateau(patience=0)
     run = started(replace(two_groups(), plateau=plateau), value=1.0).with_rate(0.5)
-    assert "earlier cuts" in run.notes[0]
+    assert "Only the plateau's later reductions" in run.notes[0]
     assert jaxoptim.metrics(train(run, 1).opt_state)["learning_rate/a"] == 0.5
 
     run = started(Recipe([Group("all", "Adam")], reset_on_rate_change=True)).with_rate(0.5)
@@ -283,7 +283,7 @@ def test_the_loss_scale_changes_inside_a_window(before, after, scale):
 def test_a_plateau_continues_unless_its_mode_changes():
     recipe = replace(two_groups(), plateau=jaxoptim.Plateau(patience=0))
     run = started(recipe, value=1.0)
-    assert "3 earlier cuts" in run.with_optimizer(replace(recipe, max_norm=1.0)).notes[-1]
+    assert "3 earlier reductions" in run.with_optimizer(replace(recipe, max_norm=1.0)).notes[-1]
     run = run.with_optimizer(replace(recipe, plateau=jaxoptim.Plateau("max")))
     assert (run.opt_state.patience.best, run.opt_state.patience.cuts) == (-np.inf, 0)
 
