@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OURS = ("jaxoptim", "bridges")
 GUARDED = {"jax", "jaxlib", "optax", "flax", "orbax"}
-NAMEDTUPLE_API = {"_asdict", "_fields", "_replace"}
+NAMEDTUPLE_API = {"_asdict", "_fields", "_make", "_replace"}
 
 
 @pytest.fixture(scope="module")
