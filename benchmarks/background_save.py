@@ -1,4 +1,4 @@
-"""How long a background save holds training up: `Checkpoints` beside Orbax's own manager.
+"""How long a background save delays training: `Checkpoints` beside Orbax's own manager.
 
     python benchmarks/background_save.py [--rounds 9] [--folder DIR]
 
