@@ -53,8 +53,11 @@ def shape_at(index: Index) -> tuple[int, ...]:
 
 def piece_at(array: Any, index: Index) -> jax.Array:
     """The piece of `array` at `index`, on any kind of mesh."""
-    sharding = sharding_at(explicit_sharding(array), index)
-    return jnp.asarray(array).at[as_slices(index)].get(out_sharding=sharding)
+    sharding = uncut = explicit_sharding(array)
+    for axis, at in enumerate(index):
+        if at != range(jnp.shape(array)[axis]):
+            uncut = whole_along(axis, uncut)
+    return resharded(resharded(array, uncut)[as_slices(index)], sharding_at(sharding, index))
 
 
 def parent_of(view: str) -> str:

@@ -175,6 +175,17 @@ def test_the_layer_axis_of_per_layer_is_not_the_sharded_one(inner, mode):
 
 
 @slow
+def test_per_layer_on_a_layer_axis_that_an_explicit_mesh_shards():
+    tx, mesh = jaxoptim.per_layer(jaxoptim.sgd(0.1, 0.9), "w"), make_mesh("explicit")
+    params = {"w": tree(0)["a"].reshape(2, 8, 24)}
+    expected = jax.jit(by_step(tx))(params, tx.init(params), params)
+    tx, params = shard_state(tx, mesh), jax.device_put(params, NamedSharding(mesh, P("model")))
+    result = jax.jit(by_step(tx))(params, tx.init(params), params)
+    assert_same(result, expected)
+    assert_sharded_alike(result[0], params)
+
+
+@slow
 @every_mesh
 def test_a_line_search_sees_whole_parameters(mode):
     inputs, mesh = tree(1)["a"], make_mesh(mode)
