@@ -60,7 +60,7 @@ class StateAxes:
         entries = axes_by_dimension(sharding.spec, len(shape))
         new = tuple(name for name in self.names if not any(name in axes for axes in entries))
         for dimension in sorted(range(len(shape)), key=lambda index: bool(entries[index])):
-            if dimension not in skip and self._divide(entries[dimension] + new, shape[dimension]):
+            if dimension not in skip and self._divide(entries[dimension] + new, shape, dimension):
                 entries[dimension] += new
                 break
         return sharding.update(spec=PartitionSpec(*(axes or None for axes in entries)))
@@ -70,7 +70,7 @@ class StateAxes:
         shape = jnp.shape(x)
         if not (is_traced(x) and self.are_automatic):
             return placed(x, self.added_to(sharding_on(self.mesh, x), shape, skip))
-        fitting = (i for i, length in enumerate(shape) if self._divide(self.names, length))
+        fitting = (i for i in range(len(shape)) if self._divide(self.names, shape, i))
         return _split_by_compiler(x, self, tuple(i for i in fitting if i not in skip))
 
     def fenced(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,8 +88,10 @@ class StateAxes:
         )
         return {**arrays, **identity(traced)}
 
-    def _divide(self, names: Sequence[str], length: int) -> bool:
-        return length > 0 and length % math.prod(self.mesh.shape[name] for name in names) == 0
+    def _divide(self, names: Sequence[str], shape: Sequence[int], dimension: int) -> bool:
+        # XLA replicates an empty result whatever its type says, and JAX then cannot read it.
+        devices = math.prod(self.mesh.shape[name] for name in names)
+        return all(shape) and shape[dimension] % devices == 0
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)

@@ -185,6 +185,14 @@ def test_per_layer_on_a_layer_axis_that_an_explicit_mesh_shards():
     assert_sharded_alike(result[0], params)
 
 
+def test_the_slots_of_an_empty_parameter_can_be_read():
+    mesh = make_mesh("explicit")
+    tx = shard_state(jaxoptim.sgd(0.1, 0.9), mesh)
+    params = jax.device_put({"w": np.ones((0, 8), np.float32)}, NamedSharding(mesh, P()))
+    _, state = jax.jit(by_step(tx))(params, tx.init(params), params)
+    assert np.asarray(state.full_size["momentum_buffer"]["w"]).shape == (0, 8)
+
+
 @slow
 @every_mesh
 def test_a_line_search_sees_whole_parameters(mode):
