@@ -21,6 +21,7 @@ from jaxoptim.core.state import RuleState, find_states
 from jaxoptim.recipe.recipe import Recipe, built_from, trains_alike
 from jaxoptim.training import linen_glue, new_rate, nnx_glue
 from jaxoptim.training.counts import count_calls, count_pending, count_updates, in_own_unit
+from jaxoptim.training.devices import mesh_of, replicated, shardings_of
 from jaxoptim.training.new_optimizer import state_for
 from jaxoptim.training.sharded_runs import moved_to_mesh, sharded_for
 from jaxoptim.transforms import packing
@@ -252,14 +253,18 @@ class Run:
         """
         warn_if_behind(self)
         optimizer = nnx_glue.resume(model, self.params, self.buffers, self.tx, self.opt_state)
-        compat.set_value(optimizer.step, jnp.asarray(self.step, optimizer.step.dtype))
+        compat.set_value(optimizer.step, self._counter(optimizer.step.dtype, nnx.state(model)))
         return optimizer
 
     def train_state(self, apply_fn: Callable[..., Any]) -> linen_glue.TrainState:
         """Returns a Linen `TrainState` at the run's step. `apply_gradients` accepts `active=`."""
         warn_if_behind(self)
-        step = jnp.asarray(self.step, jnp.int32)
+        step = self._counter(jnp.int32, self.params)
         return linen_glue.TrainState(step, apply_fn, self.params, self.tx, self.opt_state)
+
+    def _counter(self, dtype: Any, weights: Tree) -> Any:
+        """`step` on the mesh of `weights`. Elsewhere, it would make jit compile a second time."""
+        return replicated(jnp.asarray(self.step, dtype), mesh_of(shardings_of(weights)))
 
 
 def warn_if_behind(run: Run, stacklevel: int = 3) -> None:

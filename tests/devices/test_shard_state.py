@@ -296,6 +296,14 @@ def test_an_nnx_optimizer_of_an_annotated_model(inner, mode):
     assert_state_is_sharded(optimizer.opt_state)
 
 
+def test_flaxs_step_counter_is_on_the_mesh_so_that_a_step_compiles_once():
+    model, mesh = nnx.Dict({"w": nnx.Param(jnp.ones(4))}), make_mesh("auto")
+    run = jaxoptim.Run.start(nnx.state(model), jaxoptim.sgd(0.1))
+    run = run.with_optimizer(shard_state(run.tx, mesh))
+    for step in run.train_state(None).step, run.nnx_optimizer(model).step[...]:
+        assert step.sharding == NamedSharding(mesh, P())
+
+
 @pytest.mark.parametrize(
     ("mesh", "axis", "message"),
     [
