@@ -122,8 +122,8 @@ class _Splitter(NamedTuple):
             ((rule, slots),) = value.items()
             trees = {slot: self.subtrees(tree) for slot, tree in slots.items()}
             return {t: {rule: {slot: trees[slot][t] for slot in slots}} for t in self.names}
-        if field in _BY_NAME:
-            return self._unless_empty(lambda names: {name: value[name] for name in names})
+        if field in _BY_NAME:  # `synced` leaves frozen parameters out.
+            return self._unless_empty(lambda names: {n: value[n] for n in names if n in value})
         if field == "scalars":
             return self._scalars(value, node.names)
         if field == "stacks":
@@ -180,7 +180,7 @@ def _merge(pool: Pool, states: Mapping[str, Any], like: Any, params: Tree) -> An
         if field in (*_BY_NAME, "scalars", "stacks") and not filled:
             return values[pool.towers[0]]
         if field in _BY_NAME:
-            return {name: values[tower][name] for tower in filled for name in names[tower]}
+            return {name: x for tower in filled for name, x in values[tower].items()}
         if field == "scalars":
             listed = (name for tower in filled for name in names[tower])
             return _in_name_order([values[tower] for tower in filled], list(listed))

@@ -92,6 +92,9 @@ def _can_pool(stage: Stage) -> bool:
     *wrappers, last = stage.walk()
     if not (isinstance(last, Frozen) or isinstance(getattr(last, "rule", None), Rule)):
         return False
+    # Towers inside a tower may hold any optimizer, whose `init` need not accept an empty tree.
+    if not all(hasattr(wrapper, "inner") for wrapper in wrappers):
+        return False
     # The towers of a pool share one count, so none may hold it back.
     if any(getattr(wrapper, "hold_schedules", False) for wrapper in wrappers):
         return False

@@ -168,6 +168,15 @@ def test_a_mask_is_checked_against_all_towers(few_are_many):
     by_layer(lambda _: jaxoptim.adamw(mask="l0.bias")).init(layers(3))
 
 
+def test_towers_inside_a_tower_and_a_lookahead_over_frozen_parameters(few_are_many):
+    plain = optax.masked(optax.sgd(1.0), {"l0": {"w": True, "bias": True}, "l1": False})
+    inner = jaxoptim.towers({"*.w": plain}, default=jaxoptim.sgd(1.0))
+    held = jaxoptim.lookahead(jaxoptim.frozen(), starts_at_sync=True)
+    tx, params = jaxoptim.towers({"l0.*": inner, "l1.*": held}), layers(2)
+    moved, _ = jit_step(tx)(params, tx.init(params), params)
+    assert_identical(moved, params | {"l0": jax.tree.map(jnp.zeros_like, params["l0"])})
+
+
 def test_under_nnx_optimizer_with_sharded_parameters(few_are_many):
     init = nnx.with_partitioning(nnx.initializers.ones, (None, "x"))
     tx = jaxoptim.towers({"*.kernel": adamw(1)}, default=adamw(2))
