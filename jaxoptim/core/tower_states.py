@@ -8,6 +8,8 @@ import jax
 import optax
 from flax import serialization
 
+from jaxoptim.core.errors import TreeError
+from jaxoptim.core.names import named_leaves
 from jaxoptim.core.pool import Pool
 
 
@@ -36,6 +38,12 @@ class TowerStates(Mapping[str, Any]):
         if tower in self.single:
             self.single = self.single | {tower: state}
             return
+        if named_leaves(state).keys() != named_leaves(self[tower]).keys():
+            raise TreeError(
+                f"The tower {tower!r} shares its state with others, so it cannot take the state of "
+                "another kind of optimizer. Use run.with_optimizer, or separate the towers with "
+                "state._replace(inner_states=state.inner_states | {tower: new})."
+            )
 
         def changed(pool: Pool) -> Pool:
             # Under jit, nothing shows whether the new count equals the other towers' count.
@@ -54,6 +62,11 @@ class TowerStates(Mapping[str, Any]):
 
     def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
         return {**self, **other}
+
+    def update(self, other: Any = (), /, **states: Any) -> None:
+        """Sets several towers' states, as `dict.update` does."""
+        for tower, state in dict(other, **states).items():
+            self[tower] = state
 
     def copy(self) -> "TowerStates":
         """A shallow copy, as `dict.copy` makes."""

@@ -114,6 +114,16 @@ def test_a_towers_state_reads_and_writes_as_in_optax(monkeypatch):
     assert jax.tree.structure(state) == jax.tree.structure(fresh)
 
 
+def test_the_state_of_another_optimizer_is_refused_with_a_way_out(few_are_many):
+    params, tx = layers(3), by_layer(adamw)
+    state = by_layer(lambda i: adamw(i) if i else jaxoptim.frozen()).init(params)
+    thawed = {"l0.*": tx.init(params).inner_states["l0.*"]}
+    with pytest.raises(jaxoptim.TreeError, match="separate the towers"):
+        state.inner_states.update(thawed)
+    state = state._replace(inner_states=state.inner_states | thawed)
+    jax.eval_shape(tx.update, params, state, params)
+
+
 def separate(state):
     """The manual's way to read a state that was saved without pools."""
 
