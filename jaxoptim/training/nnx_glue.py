@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxoptim.core.errors import TreeError, listing
 from jaxoptim.core.names import Tree, lineage, named_leaves, with_leaves
+from jaxoptim.core.state import pooled_like
 from jaxoptim.training.devices import mesh_of, on_mesh, shardings_of, spread
 
 
@@ -28,7 +29,8 @@ def resume(
     state = spread(state, shardings, shapes)
 
     def init(params: Tree) -> Any:  # Traces `init`, so that no second state is allocated.
-        return with_leaves(jax.eval_shape(tx.init, params), named_leaves(state))
+        template = jax.eval_shape(tx.init, params)
+        return with_leaves(template, named_leaves(pooled_like(template, state)))
 
     trained = set(named_leaves(params))
     wrt: Any = (

@@ -89,10 +89,13 @@ class _Resetter(Wrapper):
                 packed_like(state.inner, self.inner.init(params)), optax.MultiTransformState
             )
         )
-        inner = map_states(
-            lambda towers: hold_unless(unchanged, towers, next(fresh)),
-            state.inner,
-            optax.MultiTransformState,
-        )
+
+        def reset(towers: Any) -> Any:
+            first = next(fresh)
+            if isinstance(towers.inner_states, dict):  # A state may have been saved without pools.
+                first = first._replace(inner_states=dict(first.inner_states))
+            return hold_unless(unchanged, towers, first)
+
+        inner = map_states(reset, state.inner, optax.MultiTransformState)
         result, inner = method(grads, inner, params, **extra)
         return result, ResetState(optax.safe_increment(state.calls), rate, inner)

@@ -137,6 +137,18 @@ def separate(state):
 
 
 @pytest.mark.slow
+def test_a_state_from_before_pools_is_reset_and_goes_to_nnx(few_are_many):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    groups = [jaxoptim.Group(name, "Adam", params=[name]) for name in ("kernel", "bias")]
+    tx, params = jaxoptim.Recipe(groups, reset_on_rate_change=True).build(), nnx.state(model)
+    pooled, apart = (
+        jit_step(tx)(params, form(tx.init(params)), params)[1] for form in (lambda x: x, separate)
+    )
+    optimizer = jaxoptim.Run(params, {}, tx, apart, 1).nnx_optimizer(model)
+    assert_identical(named_leaves(optimizer.opt_state), named_leaves(pooled))
+
+
+@pytest.mark.slow
 def test_plain_orbax_reads_a_state_from_before_pools(monkeypatch, tmp_path):
     tx, params = jaxoptim.guard(by_layer(adamw)), layers(3)
     step = jit_step(tx)
