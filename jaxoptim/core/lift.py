@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxoptim.core import masks, rounding, storage
-from jaxoptim.core.errors import TreeError
+from jaxoptim.core.errors import ConfigError, TreeError
 from jaxoptim.core.gradients import Gradient, pair_up
 from jaxoptim.core.joint_update import update_jointly
 from jaxoptim.core.layout import Layout, check_layout, resolve_axes
@@ -100,9 +100,9 @@ class _Lifted(Stage):
 
         def local() -> dict[str, Slots]:
             if type(self.rule).local_slots is Rule.local_slots:  # It would not use the zeros.
-                return scales
+                return {name: self._with_scales({}, scales[name]) for name in leaves}
             own = {n: self.rule.local_slots(slot_like(p), axes[n]) for n, p in leaves.items()}
-            return {name: own[name] | scales[name] for name in leaves}
+            return {name: self._with_scales(own[name], scales[name]) for name in leaves}
 
         slots = {slot: full_size(slot, start) for slot, start in self.rule.slots().items()}
         return RuleState(
@@ -113,6 +113,15 @@ class _Lifted(Stage):
             shared={},
             rate=self.rule.first_rate(dtype),
         )
+
+    def _with_scales(self, local: Slots, scales: Slots) -> Slots:
+        """A parameter's local slots, and the scales of its int8 slots."""
+        if taken := sorted(scales.keys() & {*local, *self.rule.slots(), *self.rule.scalar_slots()}):
+            raise ConfigError(
+                f"compact needs the name {taken[0]!r} for the scales of an int8 slot, but "
+                f"{self.rule.name} has a slot with that name. Rename it, or use slots='bfloat16'."
+            )
+        return local | scales
 
     def update(
         self, updates: Tree, state: Any, params: Tree = None, **extra: Any

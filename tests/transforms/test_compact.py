@@ -246,6 +246,15 @@ def test_a_rule_of_your_own(slots):
     assert (stored["scale"]["a"].dtype, stored["anchor"]["a"].dtype) == (slots, "float32")
 
 
+def test_a_slot_cannot_have_the_name_of_another_slots_scales():
+    class Clashing(Tethered):
+        def slots(self):
+            return {"m": 0.0, "m_scale": 1.0}
+
+    with pytest.raises(ConfigError, match=r"'m_scale'.*Rename"):
+        jaxoptim.compact(extend.lift(Clashing(learning_rate=0.1)), "int8").init(tree(0))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_the_result_does_not_depend_on_the_sharding(kind):
     tx = jaxoptim.compact(jaxoptim.adamw(0.01), "int8")
