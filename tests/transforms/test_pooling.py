@@ -131,7 +131,9 @@ def separate(state):
         return isinstance(node, optax.MultiTransformState)
 
     def as_dict(node):
-        return node._replace(inner_states=dict(node.inner_states)) if is_towers(node) else node
+        if not is_towers(node):
+            return node
+        return node._replace(inner_states=separate(dict(node.inner_states)))
 
     return jax.tree.map(as_dict, state, is_leaf=is_towers)
 
