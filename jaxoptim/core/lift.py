@@ -86,6 +86,8 @@ class _Lifted(Stage):
                 narrow = storage.requested_dtype(slot, param)
                 if narrow is None or slot in self.rule.wide_slots():
                     return slot_like(param, start)
+                if narrow == "int8" and slot in self.rule.bfloat16_slots():
+                    narrow = jnp.bfloat16
                 array = storage.filled(param, start, narrow)
                 if array.dtype == jnp.int8:
                     scales[name][storage.scale_name(slot)] = storage.scales(array, start)

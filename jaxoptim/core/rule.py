@@ -172,6 +172,10 @@ class Rule(Hyperparameters, abc.ABC):
         """
         return ()
 
+    def bfloat16_slots(self) -> Collection[str]:
+        """The full-size slots for which 8 bits are too coarse. `compact` gives them 16."""
+        return ()
+
     def scalar_slots(self) -> Mapping[str, float]:
         """The slots that hold one number per parameter, with their initial values."""
         return {}

@@ -47,6 +47,10 @@ class Adam(Moments):
     def slots(self) -> Mapping[str, Any]:
         return {**super().slots(), **({"max_exp_avg_sq": 0.0} if self.amsgrad else {})}
 
+    def bfloat16_slots(self) -> tuple[str, ...]:
+        # A running maximum keeps the peaks of the rounding noise, which would shrink the steps.
+        return ("exp_avg_sq", "max_exp_avg_sq") if self.amsgrad else ()
+
     def coefficients(self, t: jax.Array, scalars: Slots) -> Coefficients:
         if not self.correct_bias:
             return {"step_size": self.learning_rate, "eps": self.eps}

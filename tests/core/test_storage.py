@@ -8,7 +8,13 @@ import pytest
 from jaxoptim.core import remainders, rounding, storage
 
 SEED = np.uint32(7)
-CODED = {"v": jnp.zeros((1, 1), jnp.int8), "v_scale": jnp.zeros((1, 1))}
+
+
+def as_int8(x, seed):
+    """`x` after it has been stored in an int8 slot."""
+    like = storage.filled(x, 0.0, jnp.int8)
+    old = {"v": like, "v_scale": storage.scales(like, 0.0)}
+    return storage.decoded(storage.encoded({"v": x}, old, seed))["v"]
 
 
 def spread(shape, decades):
@@ -43,7 +49,7 @@ def test_bfloat16_is_right_on_average_and_keeps_what_it_can_hold():
 
 def test_int8_is_right_on_average_over_eight_decades():
     x = spread((4, 64), (-8, 0)) * np.float32([[1e-20], [1], [1e5], [1e20]])
-    stored = over_seeds(lambda s: storage.decoded(storage.encoded({"v": x}, CODED, s))["v"])
+    stored = over_seeds(lambda s: as_int8(x, s))
     assert np.all(np.abs(stored.mean(0) - x) <= 5 * stored.std(0) / 2000**0.5 + 1e-4 * np.abs(x))
     large = np.abs(x) > 0.01 * np.abs(x).max(1, keepdims=True)
     assert np.abs(stored / x - 1)[:, large].max() < 0.11
@@ -52,7 +58,7 @@ def test_int8_is_right_on_average_over_eight_decades():
 def test_int8_stores_zero_for_zero_only():
     x = np.zeros((2, 32), np.float32)
     x[0, :3] = 1, 1e-25, -1e-25
-    back = storage.decoded(storage.encoded({"v": x}, CODED, SEED))["v"]
+    back = as_int8(x, SEED)
     np.testing.assert_array_equal(np.sign(back), np.sign(x))
 
 

@@ -331,3 +331,18 @@ def test_bad_input():
         tx.update(tree(1), tx.init(params), tree(0))
     with pytest.raises(TreeError, match="Use what init gave"):
         tx.update(params, adamw.init(params), params)
+
+
+def test_amsgrads_maximum_does_not_collect_the_noise_of_int8():
+    sizes = np.logspace(-1, 0, 256, dtype=np.float32)
+
+    def distance(tx):
+        def advance(carry, key):
+            grads = sizes * (0.3 + jax.random.normal(key, (8, 256)))
+            return jaxoptim.step(tx, grads, carry[1], carry[0]), None
+
+        start, keys = jnp.zeros((8, 256)), jax.random.split(jax.random.key(0), 5000)
+        return float(jax.lax.scan(advance, (start, tx.init(start)), keys)[0][0].mean())
+
+    tx = jaxoptim.adam(amsgrad=True)
+    assert distance(jaxoptim.compact(tx, "int8")) == pytest.approx(distance(tx), rel=0.01)
