@@ -119,7 +119,7 @@ def is_compiling() -> bool:
 
 
 def hidden(indices: Iterable[int]) -> list[Any]:
-    """Indices below 2²³, as values that the compiler cannot see.
+    """Indices below 2²³. If there are several, the compiler cannot see their values.
 
     XLA compiles equal kernels once, but a constant index would make each leaf's kernel different.
     As in `once`, a division of floats stays outside the kernels that use it. Each division is a

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxoptim.core.numerics import hidden
+from jaxoptim.core.numerics import once
 
 
 def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
@@ -13,5 +13,5 @@ def after(earlier: jax.Array, value: jax.Array) -> jax.Array:
     overwrites, and nothing orders the two, XLA copies the array. It drops barriers too early to
     help, so this is a choice whose outcome it cannot see.
     """
-    (zero,) = hidden([0])
+    zero = once({"zero": jnp.zeros((), jnp.float32)})["zero"]
     return jnp.where(zero > 0, earlier, value)
