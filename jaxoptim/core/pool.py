@@ -5,6 +5,7 @@ arrays, and a `MaskedNode` for each parameter of every other tower. That cost gr
 of their number, while a pool costs about as much as one tower.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -234,7 +235,8 @@ def _at(vectors: Tree, index: Any, keepdims: bool = False) -> Tree:
     return jax.tree.map(take, vectors)
 
 
-@jax.jit(static_argnums=2)  # One trace, and outside jit one compiled program, serves all towers.
+# One trace, and outside jit one compiled program, serves all towers.
+@functools.partial(jax.jit, static_argnums=2)
 def _take(vector: jax.Array, index: jax.Array, keepdims: bool) -> jax.Array:
     if index.ndim:
         return vector[..., index]

@@ -46,7 +46,7 @@ def test_the_wheel_holds_the_two_packages_and_no_more():
 def test_the_sdist_adds_only_the_manual_and_the_examples():
     with tarfile.open(SDIST) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
-    patterns = ("docs/**/*.md", "docs/**/*.png", "examples/**/*.py")
+    patterns = ("docs/**/*.md", "docs/**/*.png", "docs/*.css", "examples/**/*.py")
     manual = {path.relative_to(ROOT).as_posix() for each in patterns for path in ROOT.glob(each)}
     own = {".gitignore", "PKG-INFO", "README.md", "pyproject.toml"}
     assert names == package_files() | manual | own
