@@ -14,6 +14,7 @@ from flax import nnx, serialization
 import bridges
 import jaxoptim
 from jaxoptim import schedules
+from jaxoptim.core import compat
 from jaxoptim.core.names import is_masked, named_leaves
 from tests.cases import assert_same, jit_step
 
@@ -206,6 +207,9 @@ def test_under_nnx_optimizer_with_sharded_parameters(few_are_many):
     tx = jaxoptim.towers({"*.kernel": adamw(1)}, default=adamw(2))
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
         model = nnx.Sequential(nnx.Linear(2, 4, kernel_init=init, rngs=nnx.Rngs(0)))
+        # Only a later Flax than 0.11 places a variable by its annotation.
+        kernel = model.layers[0].kernel
+        compat.set_value(kernel, jax.device_put(kernel[...], jax.P(None, "x")))
         params, optimizer = nnx.state(nnx.clone(model)), nnx.Optimizer(model, tx, wrt=nnx.Param)
         nnx.jit(lambda m, o, g: o.update(m, g))(model, optimizer, params)
         assert_same(nnx.state(model), jit_step(tx)(params, tx.init(params), params)[0])
