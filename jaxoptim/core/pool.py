@@ -17,6 +17,7 @@ import optax
 
 from jaxoptim.core.names import Tree, collapse_masked, is_masked, map_named, named_leaves
 from jaxoptim.core.numerics import choose, hidden
+from jaxoptim.core.sharding import is_traced
 
 # The fields of a state that are dicts by parameter name.
 _BY_NAME = ("local", "synced", "members")
@@ -214,7 +215,7 @@ def has_own_counts(node: Any) -> bool:
 def _agree(counts: Collection[Any], unknown: bool) -> bool:
     """Whether the counts are equal, or `unknown` if they have no values yet."""
     first, *others = leaves = jax.tree.leaves(list(counts))
-    if any(isinstance(x, jax.core.Tracer) or not hasattr(x, "item") for x in leaves):
+    if any(is_traced(x) or not hasattr(x, "item") for x in leaves):
         return unknown
     return all(x is first or np.array_equal(x, first) for x in others)
 

@@ -19,6 +19,7 @@ from jaxoptim.core.sharding import (
     axes_by_dimension,
     constrained,
     explicit_sharding,
+    is_traced,
     linked,
     resharded,
 )
@@ -52,7 +53,7 @@ def _working_axes(x: jax.Array) -> tuple[str, ...]:
     """The explicit mesh axes that shard `x`, or else all axes of an automatic mesh."""
     sharding = jax.typeof(x).sharding
     mesh, used = sharding.mesh, jax.tree.leaves(tuple(sharding.spec))
-    if mesh.are_all_axes_auto and isinstance(x, jax.core.Tracer):  # jit hides its sharding.
+    if mesh.are_all_axes_auto and is_traced(x):  # jit hides its sharding.
         used = mesh.axis_names
     return tuple(axis for axis in mesh.axis_names if axis in used and mesh.shape[axis] > 1)
 

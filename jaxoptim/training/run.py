@@ -212,8 +212,7 @@ class Run:
             recipe = dataclasses.replace(optimizer, cuts=cuts) if cuts else optimizer
             tx = self._build(recipe)
         else:
-            built, tx = built_from(optimizer), optax.with_extra_args_support(optimizer)
-            recipe = built.recipe if built is not None and built.is_whole else None
+            recipe, tx = _recipe_of(optimizer), optax.with_extra_args_support(optimizer)
         notes: list[str] = []
         if recipe is None and self.recipe is not None:
             notes.append("The new transformation has no recipe, so restore will need it as tx=.")
@@ -305,9 +304,14 @@ def recipe_and_tx(
     if isinstance(optimizer, Recipe):
         return optimizer, optimizer.build()
     # A recipe cannot name a mesh, so a sharded run gives its recipe inside `shard_state`.
-    built = built_from(optimizer) if state_axes_of(optimizer) else None
-    recipe = built.recipe if built is not None and built.is_whole else None
+    recipe = _recipe_of(optimizer) if state_axes_of(optimizer) else None
     return recipe, optax.with_extra_args_support(optimizer)
+
+
+def _recipe_of(tx: optax.GradientTransformation) -> Recipe | None:
+    """The recipe that built `tx`, if it describes all of `tx`."""
+    built = built_from(tx)
+    return built.recipe if built is not None and built.is_whole else None
 
 
 def _inherited(

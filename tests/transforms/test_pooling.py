@@ -1,6 +1,8 @@
 """Many towers share their state's arrays, and still act as `optax.multi_transform` does."""
 
+import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -126,17 +128,11 @@ def test_the_state_of_another_optimizer_is_refused_with_a_way_out(few_are_many):
 
 
 def separate(state):
-    """The manual's way to read a state that was saved without pools."""
-
-    def is_towers(node):
-        return isinstance(node, optax.MultiTransformState)
-
-    def as_dict(node):
-        if not is_towers(node):
-            return node
-        return node._replace(inner_states=separate(dict(node.inner_states)))
-
-    return jax.tree.map(as_dict, state, is_leaf=is_towers)
+    """Runs the manual's own function for a state that was saved without pools."""
+    page = (Path(__file__).parents[2] / "docs/towers-and-wrappers.md").read_text(encoding="utf-8")
+    names = {"jax": jax, "optax": optax}
+    exec(re.search(r"^def separate\(.*?(?=^```)", page, re.DOTALL | re.MULTILINE)[0], names)
+    return names["separate"](state)
 
 
 @pytest.mark.slow
